@@ -1,0 +1,101 @@
+"""`slotwise thoughts`: build a task's training records."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tqdm import tqdm
+
+from slotwise.errors import InputError, run_command
+from slotwise.files import Row, write_rows
+from slotwise.models.card import Unit
+from slotwise.settings import parse, required, setting
+from slotwise.tasks import Problem, ProblemSettings, Task
+from slotwise.tasks.base import NO, YES, Split, Thoughts
+
+
+@dataclass(kw_only=True)
+class ThoughtsSettings(ProblemSettings):
+    output: Path = required("the .jsonl or .parquet file to write")
+    split: Split = setting("train", "which problems; a --data file without splits is used whole")
+    unit: Unit = setting(
+        "thought", "what a record's target is: the next step, a whole solution, or an evaluator's reply"
+    )
+    any_move: bool = setting(
+        False, "also keep legal steps that lead nowhere; such records teach the rules alone"
+    )
+    exclude: list[Path] = field(default_factory=list, metadata={"help": "files of problems to leave out"})
+
+
+def build_records(
+    task: Task, problems: Iterable[Problem], unit: Unit = "thought", any_move: bool = False
+) -> Iterator[Row]:
+    if any_move and unit != "thought":
+        raise InputError("any_move applies to thought records only")
+    if (any_move or unit == "verdict") and not task.lists_moves:
+        raise InputError(f"{task.name} has no search that lists wrong steps, which these records need")
+    asked: set[str] = set()  # states recur between problems
+    for problem in problems:
+        prompt = task.prompt(problem.statement)
+        shared = {
+            "problem": problem.statement,
+            "problem_id": task.problem_id(problem.statement),
+            "task": task.name,
+            "unit": unit,
+        }
+        if unit == "answer":
+            for solution in task.solutions(problem):
+                yield _record(prompt, (), "\n".join(solution)) | shared
+        elif unit == "thought":
+            for earlier, thought, good in task.steps(problem):
+                if good or any_move:
+                    yield _record(prompt, earlier, thought) | shared
+        else:
+            for earlier, thought, good in task.steps(problem):
+                if (question := task.question(problem.statement, (*earlier, thought))) not in asked:
+                    asked.add(question)
+                    yield _record(question, (), YES if good else NO) | shared
+
+
+def _record(prompt: str, earlier: Thoughts, target: str) -> Row:
+    messages = [{"role": "user", "content": prompt}]
+    if earlier:  # an unfinished turn, which is how TRL reads a prompt that ends with the assistant
+        messages.append({"role": "assistant", "content": "\n".join(earlier) + "\n"})
+    completion = [{"role": "assistant", "content": target}]
+    return {"prompt": messages, "completion": completion, "thoughts": list(earlier), "step": len(earlier)}
+
+
+def main(argv: list[str]) -> None:
+    (settings,) = parse("thoughts", [ThoughtsSettings], argv)
+    if settings.output.resolve() in {path.resolve() for path in (settings.data, *settings.exclude) if path}:
+        raise InputError(f"the output would overwrite the input {settings.output}")
+    task = settings.open_task()
+    skipped = {task.problem_id(problem.statement) for path in settings.exclude for problem in task.read(path)}
+
+    def wanted(problem: Problem) -> bool:
+        """Neither excluded nor a repeat."""
+        new = (problem_id := task.problem_id(problem.statement)) not in skipped
+        skipped.add(problem_id)
+        return new
+
+    problems = itertools.islice(filter(wanted, task.problems(settings.split, settings.data)), settings.limit)
+    counts: Counter[str] = Counter()
+
+    def counted() -> Iterator[Row]:
+        progress = tqdm(problems, "records", total=settings.limit, unit=" problems")
+        for record in build_records(task, progress, settings.unit, settings.any_move):
+            counts[record["problem_id"]] += 1
+            yield record
+        if not counts:
+            raise InputError("no records to write: every problem was excluded or has no solution")
+
+    write_rows(settings.output, counted())
+    print(
+        f"Wrote {counts.total():,} {settings.unit} records from {len(counts):,} problems to {settings.output}"
+    )
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,85 @@
+"""Monte Carlo tree search over the order of slots (McDiffuSE, Algorithms 1 to 5). It knows no model."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any, NamedTuple
+
+from slotwise.inference.scheduler import Program
+
+
+class Option(NamedTuple):
+    slot: int
+    reward: float
+    state: Any  # after the slot is filled
+
+
+# A state's options, by ascending slot. A terminal state has none.
+Environment = Callable[[Any], Program[Sequence[Option]]]
+
+
+@dataclass(slots=True)
+class Node:
+    option: Option  # the edge into this node
+    prior: float = 1.0
+    visits: int = 0
+    total: float = 0.0
+    children: list["Node"] = field(default_factory=list)
+
+    @property
+    def value(self) -> float:
+        return self.total / self.visits if self.visits else 0.0
+
+
+@dataclass(frozen=True)
+class TreeSearch:
+    options: Environment
+    rng: Random
+    exploration: float
+    rollout_temperature: float
+    reward_weight: float
+
+    def search(self, state: Any, simulations: int) -> Program[Node]:
+        """The root of the tree that these simulations grow from a state."""
+        root = Node(Option(-1, 0.0, state))
+        for _ in range(simulations):
+            path = [root]
+            while path[-1].children:
+                path.append(self.select(path[-1]))
+            yield from self.expand(path[-1])
+            if path[-1].children:
+                path.append(self.select(path[-1]))
+            edge = path[-1].option
+            future = yield from self.rollout(edge.state)
+            value = self.reward_weight * edge.reward + (1 - self.reward_weight) * future
+            for node in path:
+                node.visits += 1
+                node.total += value
+        return root
+
+    def select(self, node: Node) -> Node:
+        """PUCT, with the square root of N + 1 so that priors count on the first visit."""
+        weight = self.exploration * math.sqrt(sum(child.visits for child in node.children) + 1)
+        return max(node.children, key=lambda child: child.value + weight * child.prior / (1 + child.visits))
+
+    def expand(self, node: Node) -> Program[None]:
+        options = yield from self.options(node.option.state)
+        total = sum(option.reward for option in options)
+        # `max` returns the first of equals, so ties go to the higher prior and then the earlier slot.
+        ranked = sorted(options, key=lambda option: -option.reward)
+        node.children = [Node(option, option.reward / total) for option in ranked]
+
+    def rollout(self, state: Any) -> Program[float]:
+        """The mean reward on a random way to the end, with fresh options at every state."""
+        rewards = []
+        while options := (yield from self.options(state)):
+            best = max(option.reward for option in options)
+            weights = [math.exp((option.reward - best) / self.rollout_temperature) for option in options]
+            _, reward, state = self.rng.choices(options, weights)[0]
+            rewards.append(reward)
+        return sum(rewards) / len(rewards) if rewards else 0.0
+
+
+def most_visited(root: Node) -> Option:
+    return max(root.children, key=lambda child: child.visits).option

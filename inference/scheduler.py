@@ -1,0 +1,64 @@
+"""Searches are generators that yield queries and are sent the predictions, so many can share a batch."""
+
+import itertools
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from slotwise.inference.queries import Prediction, Query, answer
+
+T = TypeVar("T")
+Program = Generator[list[Query], list[Prediction], T]
+
+
+def together(programs: Sequence[Program[T]]) -> Program[list[T]]:
+    """Run programs side by side, so that each round of their queries is one batch."""
+    results: dict[int, T] = {}
+    replies: dict[int, list[Prediction] | None] = dict.fromkeys(range(len(programs)))
+    while True:
+        waiting = {}
+        for index, reply in replies.items():
+            try:
+                waiting[index] = programs[index].send(reply)  # type: ignore[arg-type]  # None starts one
+            except StopIteration as stop:
+                results[index] = stop.value
+        if not waiting:
+            return [results[index] for index in range(len(programs))]
+        predictions = iter((yield [query for queries in waiting.values() for query in queries]))
+        replies = {
+            index: list(itertools.islice(predictions, len(queries))) for index, queries in waiting.items()
+        }
+
+
+def metered(program: Program[T]) -> Program[tuple[T, int]]:
+    """The program's result, and the tokens that it would send through networks if it ran alone."""
+    tokens = 0
+    try:
+        queries = next(program)
+        while True:
+            tokens += sum(len(row.tokens) for row in {query.row for query in queries})
+            queries = program.send((yield queries))
+    except StopIteration as stop:
+        return stop.value, tokens
+
+
+def run(
+    programs: Iterable[Program[T]], at_once: int, batch_tokens: int | None = None
+) -> Iterator[tuple[int, T]]:
+    """Each program's index and result, as it ends. A new program starts whenever one ends."""
+    pending = enumerate(programs)
+    ended: list[tuple[int, T]] = []
+
+    def lane() -> Program[None]:
+        for index, program in pending:
+            ended.append((index, (yield from program)))
+
+    lanes = together([lane() for _ in range(at_once)])
+    queries = next(lanes, None)
+    while queries is not None:
+        try:
+            queries = lanes.send(answer(queries, batch_tokens))
+        except StopIteration:
+            queries = None
+        yield from ended
+        ended.clear()
+    yield from ended

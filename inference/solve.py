@@ -1,0 +1,42 @@
+"""`slotwise solve`: solve one problem and print the answer."""
+
+import sys
+from dataclasses import dataclass
+
+from slotwise.errors import run_command
+from slotwise.inference import generate
+from slotwise.inference.report import printable
+from slotwise.inference.settings import parse_with_method
+from slotwise.settings import setting
+from slotwise.tasks import TASKS, Problem, get_task
+
+
+@dataclass(kw_only=True)
+class SolveSettings:
+    task: str | None = setting(
+        None, f"one of {', '.join(TASKS)}; by default the adapter's, or else a free question"
+    )
+
+
+def main(argv: list[str]) -> None:
+    settings, shared, method, problem = parse_with_method("solve", SolveSettings, argv, "PROBLEM")
+    get_task(settings.task).normalise(problem)  # fail before the weights load
+    model, evaluator = shared.load_models()
+    task = get_task(settings.task or model.card.task)
+    (result,) = generate(
+        model, [problem], method, task=task, evaluator=evaluator, batch_tokens=shared.batch_tokens
+    )
+
+    print(printable(result.text or ""), flush=True)
+    notes = [] if result.finished else ["unfinished"]
+    if task.graded_by_rules:
+        notes.append(
+            "correct" if task.grade(Problem(problem), result.text or "").correct else "not a solution"
+        )
+    if result.slot_order:
+        notes.append(f"slot order {' '.join(map(str, result.slot_order))}")
+    print(f"[{', '.join([*notes, f'{result.forward_tokens:,} forward tokens'])}]", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,1 @@
+"""Shipped recipes, and the runner that carries one out."""

@@ -1,0 +1,128 @@
+"""`slotwise run`: carry out a recipe's stages, each of which is an ordinary slotwise command."""
+
+import argparse
+import gc
+import os
+import shlex
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from slotwise.cli import COMMANDS, command
+from slotwise.errors import InputError, choose, run_command, unknown
+from slotwise.files import Row, read_json, read_yaml, write_json
+from slotwise.settings import as_flags
+
+SHIPPED = Path(__file__).resolve().parent
+STAGE_COMMANDS = {name: COMMANDS[name] for name in ("thoughts", "sft", "eval")}
+PLACEHOLDER = "$output_dir"
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    command: str
+    settings: Row  # with the run folder still a placeholder
+
+
+def shipped_recipes() -> dict[str, Path]:
+    return {
+        path.relative_to(SHIPPED).with_suffix("").as_posix(): path
+        for path in sorted(SHIPPED.glob("*/*.yaml"))
+    }
+
+
+def read_recipe(name: str) -> tuple[Path, list[Stage]]:
+    """The default run folder and the stages of a recipe file, or of a shipped recipe."""
+    path = (
+        Path(name)
+        if Path(name).is_file()
+        else choose("recipe", name.removesuffix(".yaml"), shipped_recipes())
+    )
+    recipe = read_yaml(path)
+    for key in recipe.keys() - {"output_dir", "stages"}:
+        raise unknown(f"key in {path}", str(key), ["output_dir", "stages"])
+    if not isinstance(recipe.get("stages"), dict) or not recipe["stages"]:
+        raise InputError(f"{path} needs `stages`: a mapping of stage names to their settings")
+    stages = []
+    for stage, settings in recipe["stages"].items():
+        if not isinstance(settings, dict) or "command" not in settings:
+            raise InputError(f"{path}: stage {stage!r} needs a `command` and its settings")
+        settings = dict(settings)
+        choose(f"command of stage {stage}", kind := str(settings.pop("command")), STAGE_COMMANDS)
+        defaults: dict[str, Row] = {
+            "thoughts": {"output": f"{PLACEHOLDER}/{stage}.jsonl"},
+            "sft": {"output_dir": f"{PLACEHOLDER}/{stage}"},
+            "eval": {"output_dir": PLACEHOLDER, "name": stage},
+        }
+        stages.append(Stage(str(stage), kind, defaults[kind] | settings))
+    return Path(recipe.get("output_dir") or Path("runs", path.stem)), stages
+
+
+def run_stages(stages: list[Stage], folder: Path) -> None:
+    """Skip the stages that `stages.json` lists as finished, and resume the one that was cut short."""
+    ledger_path = folder / "stages.json"
+    ledger: dict[str, Any] = read_json(ledger_path) if ledger_path.exists() else {}
+    for stage in stages:
+        if stage.name in ledger and ledger[stage.name]["finished"]:
+            _require_same_settings(stage, ledger[stage.name]["settings"], folder)
+
+    for number, stage in enumerate(stages, 1):
+        title = f"[{number}/{len(stages)}] {stage.name}"
+        entry = ledger.get(stage.name)
+        if entry and entry["finished"]:
+            print(f"{title}: already finished", file=sys.stderr)
+            continue
+        flags = [flag.replace(PLACEHOLDER, os.fspath(folder)) for flag in as_flags(stage.settings)]
+        if stage.command == "sft" and entry and entry["settings"] == stage.settings:
+            flags.append("--resume_from_checkpoint=true")
+        print(f"\n{title}: {shlex.join(['slotwise', stage.command, *flags])}", file=sys.stderr)
+
+        ledger[stage.name] = {"settings": stage.settings, "finished": False}
+        write_json(ledger_path, ledger)
+        start = time.perf_counter()
+        try:
+            command(stage.command)(flags)
+        except InputError as error:
+            raise InputError(f"stage {stage.name}: {error}") from error
+        ledger[stage.name] |= {"finished": True, "seconds": round(time.perf_counter() - start, 1)}
+        write_json(ledger_path, ledger)
+        gc.collect()  # a trainer's reference cycles would keep its weights on the GPU
+
+
+def _require_same_settings(stage: Stage, earlier: Row, folder: Path) -> None:
+    differing = [
+        key for key in stage.settings.keys() | earlier.keys() if stage.settings.get(key) != earlier.get(key)
+    ]
+    if differing:
+        raise InputError(
+            f"{folder} holds stage {stage.name} with another {min(differing)}; choose another --output_dir"
+        )
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="slotwise run", description="Run every stage of a recipe that has not finished."
+    )
+    parser.add_argument(
+        "recipe", metavar="RECIPE", help=f"a YAML file, or one of {', '.join(shipped_recipes())}"
+    )
+    parser.add_argument("--output_dir", type=Path, help="the run folder; by default the recipe's")
+    args = parser.parse_args(argv)
+    default_folder, stages = read_recipe(args.recipe)
+    folder = args.output_dir or default_folder
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(folder / ".run.lock", timeout=0):
+            run_stages(stages, folder)
+    except Timeout:
+        raise InputError(f"another `slotwise run` is using {folder}") from None
+    print(f"\nFinished. `slotwise report {shlex.quote(str(folder))}` prints the results.", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,38 @@
+"""The `slotwise` command. A subcommand is imported only when it runs, so that help is instant."""
+
+import argparse
+from collections.abc import Callable
+from importlib import import_module
+
+from slotwise.errors import choose, run_command
+
+COMMANDS = {
+    "run": ("recipes.runner", "run every stage of a recipe"),
+    "thoughts": ("data_builders.thoughts", "build training records for a task"),
+    "sft": ("train.sft", "fine-tune a model on records"),
+    "solve": ("inference.solve", "solve one problem"),
+    "eval": ("inference.evaluate", "score a method on a task"),
+    "report": ("inference.report", "print the results of runs"),
+}
+
+
+def command(name: str) -> Callable[[list[str]], object]:
+    """The `main` function of a subcommand."""
+    module, _ = choose("command", name, COMMANDS)
+    return import_module(f"slotwise.{module}").main
+
+
+def dispatch(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="slotwise",
+        usage="slotwise COMMAND [--help] ...",
+        description="Fine-tune masked diffusion language models to reason, and run them with search.",
+        epilog="commands:\n" + "\n".join(f"  {name:10}{summary}" for name, (_, summary) in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("COMMAND", help="one of the commands below")
+    command(parser.parse_args(argv[:1]).COMMAND)(argv[1:])
+
+
+def main() -> None:
+    run_command(dispatch)

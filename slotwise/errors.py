@@ -1,0 +1,52 @@
+"""Mistakes in what a user gave us, as opposed to faults in the program."""
+
+import difflib
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class InputError(ValueError):
+    """A bad setting, file or checkpoint. Commands print its message without a traceback."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """An error for a name that is not among `known`, with the nearest one or a short list of them."""
+    names = sorted(known)
+    if nearest := difflib.get_close_matches(name, names, n=1):
+        return InputError(f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?")
+    hint = f"choose from {', '.join(names)}" if 0 < len(names) <= 12 else "see --help"
+    return InputError(f"unknown {kind} {name!r}; {hint}")
+
+
+def choose(kind: str, name: str, options: Mapping[str, T]) -> T:
+    if name not in options:
+        raise unknown(kind, name, options)
+    return options[name]
+
+
+def require_at_least(minimum: float, settings: object, *names: str) -> None:
+    """Refuse any of the named settings that is set and below `minimum`."""
+    for name in names:
+        value = getattr(settings, name)
+        if value is not None and not value >= minimum:
+            raise InputError(f"{name} must be at least {minimum}, not {value}")
+
+
+def require_probability(settings: object, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        if value is not None and not 0 <= value <= 1:
+            raise InputError(f"{name} must lie between 0 and 1, not {value}")
+
+
+def run_command(main: Callable[[list[str]], object], argv: list[str] | None = None) -> None:
+    """Run a command's `main`, turning a user's mistake into one line and a failing exit status."""
+    try:
+        main(sys.argv[1:] if argv is None else argv)
+    except (InputError, OSError) as error:
+        sys.exit(f"slotwise: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,1 @@
+"""Checkpoints, adapters, tokenizers and the one forward pass."""

@@ -1,0 +1,67 @@
+"""LoRA adapters, ours or trained on the authors' classes."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from peft import PeftConfig, PeftModel, get_peft_model, load_peft_weights, set_peft_model_state_dict
+from peft.utils.other import get_pattern_key
+from safetensors import SafetensorError
+
+from slotwise.errors import InputError
+from slotwise.models.families import Family
+
+ADAPTER_CONFIG = "adapter_config.json"
+_PREFIX = "base_model.model."
+_LORA_A = re.compile(rf"{re.escape(_PREFIX)}(.+)\.(?:lora_A\.weight|lora_embedding_A)")
+
+
+def attach_adapter(network: Any, folder: Path, family: Family) -> PeftModel:
+    """Wrap the network in the folder's adapter. Every tensor must land, and every LoRA layer get its own."""
+    config = PeftConfig.from_pretrained(str(folder))
+    if config.peft_type != "LORA":
+        raise InputError(f"{folder} holds a {config.peft_type.value} adapter; only LoRA is supported")
+    try:
+        published = load_peft_weights(str(folder), device="cpu")
+    except (SafetensorError, ValueError) as error:
+        raise InputError(f"cannot read the adapter's weights in {folder}: {error}") from None
+    _retarget(config, published, family)
+    if not config.target_modules:
+        raise InputError(f"{folder} holds no LoRA weights")
+    modules = dict(network.named_modules())
+    if strays := sorted(config.target_modules - modules.keys()):
+        raise InputError(f"the adapter in {folder} is for another model: this one has no {strays[0]}")
+
+    # Training under autocast multiplied by the adapter in the network's dtype, so inference does too.
+    tuned = get_peft_model(network, config, autocast_adapter_dtype=False)
+    try:
+        landed = set_peft_model_state_dict(tuned, {family.stock_name(key): t for key, t in published.items()})
+    except RuntimeError as error:
+        raise InputError(
+            f"the adapter in {folder} is for another model: {str(error).splitlines()[1].strip()}"
+        ) from None
+    if lost := [*landed.unexpected_keys, *(key for key in landed.missing_keys if "lora_" in key)]:
+        raise InputError(f"the adapter in {folder} is incomplete or for another model: see {lost[0]}")
+    return tuned
+
+
+def _retarget(config: Any, tensors: dict[str, Any], family: Family) -> None:
+    """Name the adapted modules after the tensors: `target_modules` may list names that matched nothing."""
+    ranks = {match[1]: len(tensor) for key, tensor in tensors.items() if (match := _LORA_A.fullmatch(key))}
+    alphas = config.alpha_pattern or {}
+    config.target_modules = {family.stock_name(module) for module in ranks}
+    config.rank_pattern = {
+        family.stock_name(module): rank for module, rank in ranks.items() if rank != config.r
+    }
+    config.alpha_pattern = {
+        family.stock_name(module): alphas[key]
+        for module in ranks
+        if (key := get_pattern_key(alphas, module)) in alphas
+    }
+    if config.modules_to_save:
+        owners = {key.removeprefix(_PREFIX).rpartition(".")[0] for key in tensors}
+        saved = tuple(config.modules_to_save)
+        config.modules_to_save = [family.stock_name(module) for module in owners if module.endswith(saved)]
+    config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
+    config.base_model_name_or_path = config.task_type = None
+    config.inference_mode = True

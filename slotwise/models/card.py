@@ -1,0 +1,44 @@
+"""`slotwise.json`: what training tells inference about an adapter or a fully trained model."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from slotwise.errors import InputError
+from slotwise.files import read_json, write_json
+from slotwise.models.families import Attention
+
+CARD_NAME = "slotwise.json"
+FORMAT_VERSION = 1
+
+# What a model writes in one go: the next step, a whole solution, or a judgement of a step.
+Unit = Literal["thought", "answer", "verdict"]
+
+
+@dataclass(frozen=True)
+class Card:
+    family: str
+    attention: Attention
+    base_model: str | None = None
+    revision: str | None = None
+    unit: Unit | None = None
+    width: int | None = None  # tokens of one target, its closing EOS and any fill included
+    task: str | None = None
+    trained_problems: list[str] = field(default_factory=list, repr=False)  # ids, kept out of evaluation
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / CARD_NAME, {"format_version": FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def find(cls, folder: Path) -> "Card | None":
+        """The folder's card; published checkpoints and other people's adapters have none."""
+        path = folder / CARD_NAME
+        if not path.exists():
+            return None
+        try:
+            fields = {**read_json(path)}
+            if (version := fields.pop("format_version")) > FORMAT_VERSION:
+                raise InputError(f"{path} has format version {version}; upgrade slotwise to read it")
+            return cls(**fields)
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged: {error}") from None

@@ -1,0 +1,215 @@
+"""Opening checkpoints as they are published, on transformers' own classes."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from slotwise.errors import InputError, choose
+from slotwise.files import read_json
+from slotwise.models.adapters import ADAPTER_CONFIG, attach_adapter
+from slotwise.models.attention import IMPLEMENTATION
+from slotwise.models.card import Card
+from slotwise.models.families import FAMILIES, Family, recognise
+from slotwise.models.model import Model
+from slotwise.models.renderer import Renderer, load_tokenizer
+
+MASK_TOKEN = "<|mask|>"
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_HUB_FILES = ["*.json", "*.jinja", "merges.txt", "model*.safetensors", "adapter_model.*"]
+
+
+def load(
+    model_name_or_path: str | os.PathLike[str],
+    adapter: str | os.PathLike[str] | None = None,
+    *,
+    revision: str | None = None,
+    dtype: str | torch.dtype | None = None,
+    device: str | torch.device | None = None,
+    max_length: int | None = None,
+) -> Model:
+    """Load a checkpoint from a folder or the hub, with a LoRA adapter if one is named.
+
+    An adapter may stand in the checkpoint's place, and then brings the base that it was trained on.
+    The defaults are bfloat16 on a GPU if there is one, otherwise float32 on the CPU. `max_length`
+    replaces the checkpoint's context length.
+    """
+    folder = locate(model_name_or_path, revision)
+    if adapter is None and (folder / ADAPTER_CONFIG).exists():
+        adapter, card = folder, Card.find(folder)
+        base = card.base_model if card else read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+        if not base:
+            raise InputError(f"the adapter in {folder} does not name its base model")
+        model_name_or_path, revision = base, card and card.revision
+    if adapter is None:
+        return Checkpoint.open(model_name_or_path, revision, max_length=max_length).load(dtype, device)
+
+    adapter = locate(adapter)
+    if not (adapter / ADAPTER_CONFIG).exists():
+        raise InputError(f"{adapter} is not an adapter: it has no {ADAPTER_CONFIG}")
+    card = Card.find(adapter)
+    checkpoint = Checkpoint.open(model_name_or_path, revision, card and card.family, max_length)
+    model = checkpoint.load(dtype, device)
+    model.network = attach_adapter(model.network, adapter, model.family).eval()
+    model.card = card or model.card
+    return model
+
+
+def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """The local folder of a path or a hub id."""
+    if Path(name).is_dir():
+        return Path(name)
+    try:
+        return Path(snapshot_download(str(name), revision=revision, allow_patterns=_HUB_FILES))
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise InputError(
+            f"{name} is neither a folder nor a model that the hub will give us: {reason}"
+        ) from error
+
+
+def default_device() -> torch.device:
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
+
+
+@dataclass
+class Checkpoint:
+    """All of a model but its weights: enough to check settings and data before those load."""
+
+    folder: Path | None  # None for a model that is yet to be trained
+    config: Any
+    card: Card
+    text: Renderer | None
+    mask_id: int
+    context: int
+
+    @classmethod
+    def open(
+        cls,
+        name: str | os.PathLike[str],
+        revision: str | None = None,
+        family: str | None = None,
+        max_length: int | None = None,
+    ) -> "Checkpoint":
+        """`family` makes a diffusion model of an autoregressive one; any other checkpoint must be of it."""
+        folder = locate(name, revision)
+        if not (folder / "config.json").exists():
+            raise InputError(f"{name} is not a checkpoint: it has no config.json")
+        published, stock = recognise(read_json(folder / "config.json"))
+        card = Card.find(folder) or Card(published.name, published.attention)
+        own = choose("family", card.family, FAMILIES)
+        wanted = choose("family", family, FAMILIES) if family else own
+        if wanted != own:
+            if own.diffusion:
+                raise InputError(f"{name} is a {own.name} model, but {wanted.name} is needed")
+            card = Card(wanted.name, wanted.attention, trained_problems=card.trained_problems)
+        if Path(name).is_dir():
+            card = replace(card, base_model=str(folder.resolve()), revision=None)
+        else:
+            card = replace(card, base_model=str(name), revision=folder.name)  # snapshots are named by commit
+        return cls.assemble(folder, AutoConfig.for_model(**stock), card, load_tokenizer(folder), max_length)
+
+    @classmethod
+    def assemble(
+        cls, folder: Path | None, config: Any, card: Card, tokenizer: Any, max_length: int | None
+    ) -> "Checkpoint":
+        family = FAMILIES[card.family]
+        if getattr(config, "use_sliding_window", False):
+            raise InputError("models with sliding-window attention are not supported")
+        mask_id = _mask_id(config, tokenizer, family)
+        text = None if tokenizer is None else Renderer(tokenizer, family)
+        return cls(folder, config, card, text, mask_id, max_length or config.max_position_embeddings)
+
+    @property
+    def eos_ids(self) -> list[int]:
+        """The first is the one that closes and fills a training target."""
+        named = self.config.eos_token_id
+        ids = [named] if isinstance(named, int) else list(named or [])
+        if self.text is not None:
+            ids += [
+                token
+                for token in (self.text.tokenizer.eos_token_id, self.text.end_of_turn)
+                if token is not None
+            ]
+        if not ids:
+            raise InputError(f"the checkpoint in {self.folder} names no EOS token")
+        return ids
+
+    def load(
+        self,
+        dtype: str | torch.dtype | None = None,
+        device: str | torch.device | None = None,
+        quantization_config: Any = None,
+    ) -> Model:
+        device = default_device() if device is None else torch.device(device)
+        if dtype in (None, "auto"):
+            dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+        elif isinstance(dtype, str):
+            dtype = choose("dtype", dtype, DTYPES)
+        if self.folder is None:
+            with device:
+                network = AutoModelForCausalLM.from_config(
+                    self.config, dtype=dtype, attn_implementation=IMPLEMENTATION
+                )
+        else:
+            network = self._read_weights(
+                dtype=dtype, device_map={"": device}, quantization_config=quantization_config
+            )
+        if self.mask_id >= network.config.vocab_size:
+            _grow_vocabulary(network, self.mask_id + 1)
+        eos_ids = self.eos_ids
+        return Model(
+            network.eval(), self.card, self.text, self.mask_id, eos_ids[0], frozenset(eos_ids), self.context
+        )
+
+    def _read_weights(self, **options: Any) -> Any:
+        try:
+            network, report = AutoModelForCausalLM.from_pretrained(
+                self.folder,
+                config=self.config,
+                key_mapping=dict(FAMILIES[self.card.family].renames),
+                attn_implementation=IMPLEMENTATION,
+                trust_remote_code=False,
+                ignore_mismatched_sizes=True,  # reported below with the other faults
+                output_loading_info=True,
+                **options,
+            )
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"cannot read the weights in {self.folder}: {error}") from error
+        # transformers would go on with random weights in the place of these.
+        for fault in ("missing", "unexpected", "mismatched"):
+            if keys := report[f"{fault}_keys"]:
+                raise InputError(
+                    f"the weights in {self.folder} do not fit its config: {min(keys)} is {fault}"
+                )
+        return network
+
+
+def _mask_id(config: Any, tokenizer: Any, family: Family) -> int:
+    """The config's mask id, as LLaDA's tokenizer names none. A model that has no mask token is given one."""
+    if not family.diffusion:
+        return 0  # it only ever stands at the end of a row, where causal attention hides it
+    if getattr(config, "mask_token_id", None) is None:
+        if tokenizer is None:
+            raise InputError("the checkpoint has neither a mask_token_id nor a tokenizer to find one in")
+        tokenizer.add_special_tokens({"mask_token": MASK_TOKEN})
+        config.mask_token_id = tokenizer.mask_token_id
+    return config.mask_token_id
+
+
+@torch.no_grad()
+def _grow_vocabulary(network: Any, size: int) -> None:
+    """New rows are the mean of the old. Every load gives the same ones, so an adapter need not store them."""
+    known = network.config.vocab_size
+    network.resize_token_embeddings(size, mean_resizing=False)
+    for layer in (network.get_input_embeddings(), network.get_output_embeddings()):
+        layer.weight[known:] = layer.weight[:known].mean(0)

@@ -1,0 +1,96 @@
+"""A loaded model, and the one forward pass that training, decoding and search share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from slotwise.errors import InputError
+from slotwise.models.attention import Cache, additive_mask, visibility
+from slotwise.models.card import Card
+from slotwise.models.families import FAMILIES, Family
+from slotwise.models.renderer import Renderer
+
+
+@dataclass(eq=False, repr=False)
+class Model:
+    network: Any  # a stock transformers model, perhaps inside PEFT's wrapper
+    card: Card
+    text: Renderer | None  # a checkpoint without a tokenizer works on token ids
+    mask_id: int
+    eos_id: int
+    stop_ids: frozenset[int]
+    context: int
+
+    def __post_init__(self) -> None:
+        self.network.get_decoder().register_forward_hook(_keep_scored, with_kwargs=True)
+        self.dtype: torch.dtype = self.network.get_input_embeddings().weight.dtype
+
+    def __repr__(self) -> str:
+        return f"Model({self.card})"
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.card.family]
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.device
+
+    @property
+    def renderer(self) -> Renderer:
+        if self.text is None:
+            raise InputError("this checkpoint has no tokenizer files, so it takes token ids and not text")
+        return self.text
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        visible: Tensor,
+        scored: tuple[Tensor, Tensor],
+        cache: Cache | None = None,
+        wrapped: nn.Module | None = None,
+    ) -> Tensor:
+        """The logits, [k, vocab], that predict the `scored` places. No other place reaches the head.
+
+        tokens, positions: [b, n]. visible: [b, n or 1, n], who may see whom; every token sees its
+        row's part of `cache`. scored: rows [k] and columns [k]. `wrapped` is the network inside
+        DDP or DeepSpeed, whose own forward must run.
+        """
+        rows, columns = scored
+        if self.family.shifted:
+            # A row's first token has nothing but padding before it, and reads its own logits.
+            before = (columns - 1).clamp(min=0)
+            sees = visible.expand(-1, tokens.shape[1], -1)
+            columns = torch.where(sees[rows, columns, before], before, columns)
+        output = (self.network if wrapped is None else wrapped)(
+            input_ids=tokens,
+            position_ids=positions,
+            attention_mask=additive_mask(visible, cache, self.dtype),
+            use_cache=False,
+            shared_cache=cache,
+            scored=(rows, columns),
+        )
+        return output.logits[0]
+
+    @torch.no_grad()
+    def logits(self, input_ids: Any, attention_mask: Any = None, position_ids: Any = None) -> Tensor:
+        """[b, n, vocab] for ids [b, n]; entry i predicts position i, so Dream's shift is applied."""
+        tokens = torch.as_tensor(input_ids, device=self.device)
+        if tokens.ndim != 2:
+            raise InputError(f"input_ids must have the shape [batch, length], not {list(tokens.shape)}")
+        everywhere = torch.ones_like(tokens, dtype=torch.bool)
+        real = everywhere if attention_mask is None else torch.as_tensor(attention_mask).to(everywhere)
+        positions = torch.arange(tokens.shape[1]) if position_ids is None else torch.as_tensor(position_ids)
+        rows, columns = everywhere.nonzero().T
+        visible = visibility(self.card.attention, real)
+        logits = self.forward(tokens, positions.to(tokens).expand_as(tokens), visible, (rows, columns))
+        return logits.view(*tokens.shape, -1)
+
+
+def _keep_scored(_decoder: nn.Module, _args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+    """Drop unscored hidden states between decoder and head. As a hook, it works inside any wrapper."""
+    if "scored" in kwargs:
+        output.last_hidden_state = output.last_hidden_state[kwargs["scored"]][None]

@@ -1,0 +1,184 @@
+"""Sudoku of size 4, 6 or 9. A statement is its rows of digits, with 0 for a blank."""
+
+import itertools
+import math
+import random
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from slotwise.errors import InputError
+from slotwise.files import Row
+from slotwise.tasks.base import Grade, Problem, Split, Task, Thoughts, cell, split_of
+
+Grid = tuple[int, ...]  # row by row
+
+BOXES = {4: (2, 2), 6: (2, 3), 9: (3, 3)}  # size: a box's rows and columns
+USUAL_CLUES = {4: 6, 6: 14, 9: 36}
+FEWEST_CLUES = {4: 4, 6: 10, 9: 25}  # below these, random removal takes too long to leave one solution
+PROBLEMS: dict[Split, int] = {"train": 20_000, "validation": 500, "test": 500}
+
+
+@dataclass(frozen=True)
+class Sudoku(Task):
+    name = "sudoku"
+    max_thoughts = 9
+    graded_by_rules = True
+
+    size: int = 6  # of generated puzzles
+    clues: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.size not in BOXES:
+            raise InputError(f"Sudoku's size must be 4, 6 or 9, not {self.size}")
+        fewest, most = FEWEST_CLUES[self.size], self.size**2 * 3 // 4
+        if self.clues is not None and not fewest <= self.clues <= most:
+            raise InputError(f"Sudoku of size {self.size} takes {fewest} to {most} clues, not {self.clues}")
+
+    def normalise(self, statement: str) -> str:
+        return " ".join(_rows(_grid(statement), gap=""))
+
+    def prompt(self, statement: str) -> str:
+        rows = "\n".join(_rows(_grid(statement)))
+        return (
+            f"Solve this Sudoku, in which zeros are blanks. Reply with the full grid, a row per line.\n{rows}"
+        )
+
+    def finished(self, statement: str, thoughts: Thoughts) -> bool:
+        return len(thoughts) >= _size(_grid(statement))
+
+    def own_problems(self, split: Split) -> Iterator[Problem]:
+        rng = random.Random(split)
+        clues = self.clues or USUAL_CLUES[self.size]
+        seen: set[str] = set()
+        while len(seen) < PROBLEMS[split]:
+            solution = next(_solve((0,) * self.size**2, rng))
+            if (puzzle := _remove_clues(solution, clues, rng)) is None:
+                continue
+            # Renaming the digits gives a puzzle of the same difficulty, far faster than a new search.
+            for _ in range(100):
+                names = [0, *rng.sample(range(1, self.size + 1), self.size)]
+                statement, answer = (
+                    " ".join(_rows(tuple(names[d] for d in grid), "")) for grid in (puzzle, solution)
+                )
+                if split_of(self.problem_id(statement)) == split and statement not in seen:
+                    seen.add(statement)
+                    yield Problem(statement, answer)
+                    break
+
+    def parse_row(self, row: Row) -> Problem:
+        return Problem(self.normalise(cell(row, "puzzle", "input", "problem")))
+
+    def solutions(self, problem: Problem) -> Iterator[Thoughts]:
+        solution = (
+            _grid(problem.reference) if problem.reference else next(_solve(_grid(problem.statement)), None)
+        )
+        if solution:
+            yield tuple(_rows(solution))
+
+    def grade(self, problem: Problem, output: str) -> Grade:
+        """By the rules, on the last lines that hold nothing but a grid's rows."""
+        puzzle = _grid(problem.statement)
+        size = _size(puzzle)
+        lines = (re.sub(r"[\s,|\[\]]", "", line) for line in output.splitlines())
+        digits = "".join(line for line in lines if re.fullmatch(rf"(?:[0-9]{{{size}}})+", line))[
+            -len(puzzle) :
+        ]
+        if len(digits) < len(puzzle):
+            return Grade(False, None)
+        answer = tuple(map(int, digits))
+        keeps_clues = all(clue in (0, digit) for clue, digit in zip(puzzle, answer, strict=True))
+        in_range = all(1 <= digit <= size for digit in answer)
+        return Grade(keeps_clues and in_range and _consistent(answer), " ".join(_rows(answer, gap="")))
+
+
+def _size(grid: Grid) -> int:
+    return math.isqrt(len(grid))
+
+
+def _rows(grid: Grid, gap: str = " ") -> list[str]:
+    size = _size(grid)
+    return [gap.join(map(str, grid[start : start + size])) for start in range(0, len(grid), size)]
+
+
+def _grid(statement: str) -> Grid:
+    digits = re.sub(r"[\s,|/]", "", statement).replace(".", "0")
+    size = math.isqrt(len(digits))
+    if size not in BOXES or not re.fullmatch(rf"[0-{size}]{{{size**2}}}", digits):
+        raise InputError(
+            f"a Sudoku is 16, 36 or 81 digits up to its size, with 0 for a blank, not {statement!r}"
+        )
+    grid = tuple(map(int, digits))
+    if not _consistent(grid):
+        raise InputError(f"the Sudoku {statement!r} repeats a digit in a row, column or box")
+    return grid
+
+
+@cache
+def _houses(size: int) -> list[tuple[int, int, int]]:
+    """For each cell, the numbers of its row, column and box among all 3 * size houses."""
+    high, wide = BOXES[size]
+    cells = itertools.product(range(size), repeat=2)
+    return [(row, size + column, 2 * size + row // high * high + column // wide) for row, column in cells]
+
+
+def _consistent(grid: Grid) -> bool:
+    placed = [
+        (house, digit)
+        for digit, houses in zip(grid, _houses(_size(grid)), strict=True)
+        if digit
+        for house in houses
+    ]
+    return len(placed) == len(set(placed))
+
+
+# The solver. Only generation and the record builders use it.
+
+
+def _solve(puzzle: Grid, rng: random.Random | None = None) -> Iterator[Grid]:
+    """Every solution, in random order if given `rng`. Branches on the cell with the fewest options."""
+    size = _size(puzzle)
+    houses, grid = _houses(size), list(puzzle)
+    used = [0] * 3 * size  # per house, a bit for each digit
+
+    def toggle(cell: int, digit: int) -> None:
+        for house in houses[cell]:
+            used[house] ^= 1 << digit
+
+    def search(blanks: set[int]) -> Iterator[Grid]:
+        if not blanks:
+            yield tuple(grid)
+            return
+        cell, taken, most = 0, 0, -1
+        for blank in blanks:
+            row, column, box = houses[blank]
+            bits = used[row] | used[column] | used[box]
+            if (count := bits.bit_count()) > most:
+                cell, taken, most = blank, bits, count
+                if count >= size - 1:
+                    break
+        options = [digit for digit in range(1, size + 1) if not taken >> digit & 1]
+        if rng:
+            rng.shuffle(options)
+        for grid[cell] in options:
+            toggle(cell, grid[cell])
+            yield from search(blanks - {cell})
+            toggle(cell, grid[cell])
+
+    for index, clue in enumerate(puzzle):
+        if clue:
+            toggle(index, clue)
+    return search({index for index, clue in enumerate(puzzle) if not clue})
+
+
+def _remove_clues(solution: Grid, clues: int, rng: random.Random) -> Grid | None:
+    """A puzzle with this many clues and this one solution, if blanking cells in a random order finds one."""
+    puzzle, surplus = list(solution), len(solution) - clues
+    for index in rng.sample(range(len(solution)), len(solution)):
+        puzzle[index] = 0
+        if any(other != solution for other in _solve(tuple(puzzle))):
+            puzzle[index] = solution[index]
+        elif (surplus := surplus - 1) == 0:
+            return tuple(puzzle)
+    return None

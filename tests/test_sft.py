@@ -1,0 +1,233 @@
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from conftest import ROOT, cli, read_jsonl, write_jsonl
+from safetensors.torch import load_file
+
+import slotwise
+from slotwise import InputError
+from slotwise.settings import as_flags, parse
+from slotwise.train.sft import SETTINGS, prepare
+
+# With plain SGD, a wrongly scaled gradient shows in the weights; Adam and clipping would hide it.
+SGD = {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.01, "lora_dropout": 0, "max_steps": 2}
+
+
+@pytest.fixture
+def flags(records, tmp_path):
+    def flags(base, name="out", **settings):
+        defaults = {"dataset_name": records, "output_dir": tmp_path / name, "max_steps": 2, "use_cpu": True}
+        return as_flags({"model_name_or_path": base} | defaults | settings)
+
+    return flags
+
+
+@pytest.fixture
+def sft(flags, tmp_path):
+    def sft(base, name="out", **settings):
+        cli("sft", *flags(base, name, **settings))
+        return tmp_path / name
+
+    return sft
+
+
+def weights(folder):
+    return load_file(next(folder.glob("*.safetensors")))
+
+
+def logged(folder, key):
+    return [
+        entry[key]
+        for entry in json.loads((folder / "trainer_state.json").read_text())["log_history"]
+        if key in entry
+    ]
+
+
+def test_lora_moves_every_block_linear_and_reloads_exactly(flags, checkpoints, family, tmp_path):
+    trainer = prepare(*parse("sft", SETTINGS, flags(checkpoints[family], learning_rate=0.01)))
+    before = {name: parameter.clone() for name, parameter in trainer.model.named_parameters()}
+    trainer.train()
+    trainer.save_model()
+
+    moved = {
+        name
+        for name, parameter in trainer.model.named_parameters()
+        if not torch.equal(parameter, before[name])
+    }
+    assert moved == {name for name in before if "lora_" in name}
+    assert len(moved) == 2 * 7 * 2
+    trainer.model.eval()
+    loaded = slotwise.load(tmp_path / "out", device="cpu")
+    torch.testing.assert_close(loaded.logits([[1, 2, 3]]), trainer.tuned.logits([[1, 2, 3]]))
+    assert (loaded.card.family, loaded.card.unit, loaded.card.task) == (family, "thought", "game24")
+    assert not list((tmp_path / "out").glob("*.bin"))
+
+
+def test_validation_loss_falls_and_its_problems_are_not_trained_on(sft, checkpoints, family, records):
+    folder = sft(
+        checkpoints[family],
+        max_steps=12,
+        learning_rate=0.01,
+        eval_strategy="steps",
+        eval_steps=12,
+        eval_on_start=True,
+    )
+    first, last = logged(folder, "eval_loss")
+    assert last < 0.8 * first
+    problems = {row["problem_id"] for row in read_jsonl(records)}
+    assert len(slotwise.load(folder).card.trained_problems) == len(problems) - 1
+
+
+def test_validation_loss_does_not_depend_on_the_batch_size(flags, checkpoints, family, records):
+    def loss(size):
+        argv = flags(checkpoints[family], eval_dataset_name=records, per_device_eval_batch_size=size)
+        return prepare(*parse("sft", SETTINGS, argv)).evaluate()["eval_loss"]
+
+    assert loss(5) == pytest.approx(loss(24), rel=1e-4)
+
+
+def test_accumulation_and_checkpointing_give_the_update_of_one_batch(sft, checkpoints, family):
+    whole = sft(checkpoints[family], "whole", per_device_train_batch_size=8, **SGD)
+    parts = {
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 4,
+        "gradient_checkpointing": True,
+    }
+    torch.testing.assert_close(weights(sft(checkpoints[family], "parts", **parts, **SGD)), weights(whole))
+
+
+def test_script_on_two_processes_gives_the_update_of_one(sft, flags, checkpoints, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
+    argv = flags(checkpoints["dream"], "two", per_device_train_batch_size=4, **SGD)
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run(
+        [*launch, f"--master_port={port}", ROOT / "train" / "sft.py", *argv],
+        check=True,
+        env=environment,
+        timeout=300,
+    )
+    one = sft(checkpoints["dream"], per_device_train_batch_size=8, **SGD)
+    torch.testing.assert_close(weights(tmp_path / "two"), weights(one))
+
+
+def test_accelerate_launches_the_script_with_a_config_and_overrides(flags, checkpoints, tmp_path):
+    (tmp_path / "config.yaml").write_text(
+        "learning_rate: 1e-5\nlora_r: 2\nlora_alpha: 3\nsave_strategy: no\n"
+    )
+    launch = [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "--num_processes=1",
+        ROOT / "train" / "sft.py",
+    ]
+    argv = flags(checkpoints["llada"], config=tmp_path / "config.yaml", lora_r=4, hub_token="secret")
+    subprocess.run([*launch, *argv], check=True, timeout=300)
+    used = json.loads((tmp_path / "out" / "settings.json").read_text())["settings"]
+    assert (used["learning_rate"], used["lora_r"], used["lora_alpha"], used["save_strategy"]) == (
+        1e-5,
+        4,
+        3,
+        "no",
+    )
+    assert not any(b"secret" in path.read_bytes() for path in (tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize("options", [{}, {"use_peft": False, "use_muon": True}], ids=["lora", "full-muon"])
+def test_resuming_passes_over_a_half_saved_checkpoint_and_ends_the_same(sft, checkpoints, tmp_path, options):
+    settings = {"max_steps": 8, "save_steps": 4, "learning_rate": 0.01, **options}  # an epoch is three steps
+    unbroken = sft(checkpoints["llada"], "unbroken", **settings)
+    for step in (4, 8):
+        shutil.copytree(unbroken / f"checkpoint-{step}", tmp_path / "resumed" / f"checkpoint-{step}")
+    (tmp_path / "resumed" / "checkpoint-8" / "trainer_state.json").unlink()
+
+    resumed = sft(checkpoints["llada"], "resumed", resume_from_checkpoint=True, **settings)
+
+    torch.testing.assert_close(weights(resumed), weights(unbroken))
+    assert (
+        slotwise.load(resumed).family.name == slotwise.load(resumed / "checkpoint-4").family.name == "llada"
+    )
+
+
+def test_another_run_is_not_overwritten(sft, checkpoints):
+    before = weights(folder := sft(checkpoints["llada"]))
+    with pytest.raises(InputError, match="already holds"):
+        sft(checkpoints["llada"], seed=1)
+    torch.testing.assert_close(weights(folder), before)
+
+
+@pytest.mark.parametrize(
+    "method", [slotwise.Denoise(), slotwise.Sequential(), slotwise.MCTS(simulations=8)], ids=lambda m: m.name
+)
+def test_model_from_scratch_writes_what_it_learnt(scratch_model, method):
+    (result,) = slotwise.generate(scratch_model, "8 3 8 3", method)
+    assert result.thoughts == [
+        "8 / 3 = 8/3 (left: 8/3 3 8)",
+        "3 - 8/3 = 1/3 (left: 1/3 8)",
+        "8 / 1/3 = 24 (left: 24)",
+    ]
+    assert result.finished
+
+
+@pytest.mark.parametrize("style", ["dream", "refusion"])
+def test_autoregressive_model_becomes_a_diffusion_model_with_a_new_mask_token(
+    flags, checkpoints, tmp_path, style
+):
+    trainer = prepare(
+        *parse("sft", SETTINGS, flags(checkpoints["autoregressive"], family=style, learning_rate=0.01))
+    )
+    trainer.train()
+    trainer.save_model()
+    trainer.model.eval()
+
+    loaded = slotwise.load(checkpoints["autoregressive"], tmp_path / "out", device="cpu")
+
+    assert (loaded.family.name, loaded.mask_id) == (style, 240)
+    assert all("lora_" in name for name in weights(tmp_path / "out"))
+    torch.testing.assert_close(loaded.logits([[1, 240, 240, 3]]), trainer.tuned.logits([[1, 240, 240, 3]]))
+
+
+def test_four_bit_adapter_trains(sft, checkpoints):
+    pytest.importorskip("bitsandbytes")
+    folder = sft(checkpoints["llada"], load_in_4bit=True)
+    assert all(tensor.any() for tensor in weights(folder).values())
+
+
+def test_records_that_do_not_fit_are_counted_and_not_cut(sft, checkpoints, records, capsys):
+    wide = sum(len(row["completion"][0]["content"]) >= 26 for row in read_jsonl(records))
+    assert 0 < wide < 24
+    folder = sft(checkpoints["llada"], width=26)
+    assert f"{24 - wide} training records; left out {wide} wider than width 26" in capsys.readouterr().err
+    assert slotwise.load(folder).card.width == 26
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"learning_rat": 1}, "did you mean 'learning_rate'"),
+        ({"learning_rate": "fast"}, "invalid float"),
+        ({"packing": True}, "packing is not supported"),
+        ({"cart_p": 0.1}, "not a setting of the llada objective"),
+        ({"family": "dream"}, "is a llada model"),
+        ({"max_length": 10}, "24 longer than max_length 10"),
+        ({"lora_target_modules": ["q_proj", "attn_out"]}, "no module is called 'attn_out'"),
+        ({"from_scratch": True}, "either model_name_or_path or from_scratch"),
+    ],
+)
+def test_bad_settings_are_named(sft, checkpoints, settings, message):
+    with pytest.raises(InputError, match=message):
+        sft(checkpoints["llada"], **settings)
+
+
+def test_rows_that_are_not_records_are_named(sft, checkpoints, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b"}, {"question": "c"}])
+    with pytest.raises(InputError, match=r"rows.jsonl, row 2: no 'prompt'"):
+        sft(checkpoints["llada"], dataset_name=rows)

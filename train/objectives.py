@@ -1,0 +1,165 @@
+"""Each family's training recipe: how a target is noised, and how the errors on it are weighed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from slotwise.models.attention import visibility
+from slotwise.models.model import Model
+
+UNSCORED = -100
+LOWEST_RATE = 0.001
+
+Ids = NDArray[np.int64]
+
+
+class Noised(NamedTuple):
+    """A target as the model sees it."""
+
+    tokens: Ids
+    offsets: Ids  # each token's true place in the target
+    labels: Ids
+    rate: float
+
+
+class Batch(NamedTuple):
+    tokens: Tensor  # [b, n]
+    positions: Tensor  # [b, n]
+    real: Tensor  # [b, n], false on batch padding; EOS fill is real
+    labels: Tensor  # [b, n], UNSCORED where there is nothing to predict
+    rates: Tensor  # [b, 1], the masking rate
+    target_lengths: Tensor  # [b, 1]
+
+    @classmethod
+    def collate(cls, rows: Sequence[tuple[Ids, Noised]]) -> "Batch":
+        """From pairs of a prompt and its noised target."""
+        shape = len(rows), max(len(prompt) + len(target.tokens) for prompt, target in rows)
+        tokens, positions = np.zeros(shape, np.int64), np.tile(np.arange(shape[1]), (len(rows), 1))
+        real, labels = np.zeros(shape, bool), np.full(shape, UNSCORED)
+        for row, (prompt, target) in enumerate(rows):
+            start, end = len(prompt), len(prompt) + len(target.tokens)
+            tokens[row, :start], tokens[row, start:end] = prompt, target.tokens
+            positions[row, start:end] = start + target.offsets
+            labels[row, start:end] = target.labels
+            real[row, :end] = True
+        rates = np.array([[target.rate] for _, target in rows], np.float32)
+        lengths = np.array([[len(target.tokens)] for _, target in rows])
+        return cls(*map(torch.from_numpy, (tokens, positions, real, labels, rates, lengths)))
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A loss is a sum of terms, each a weighted sum of cross-entropies over a count.
+
+    The counts are kept apart so that they can span a whole optimiser step.
+    """
+
+    fills: ClassVar[bool] = True  # a target is filled with EOS up to the width, which teaches stopping
+    mask_id: int
+
+    def noise(self, target: Ids, rng: np.random.Generator) -> Noised:
+        rate = _draw_rate(rng)
+        masked = rng.random(len(target)) < rate
+        tokens, labels = np.where(masked, self.mask_id, target), np.where(masked, target, UNSCORED)
+        return Noised(tokens, np.arange(len(target)), labels, rate)
+
+    def counts(self, batch: Batch) -> Tensor:
+        """[terms]"""
+        return (batch.labels != UNSCORED).sum()[None]
+
+    def weights(self, batch: Batch, counts: Tensor) -> Tensor:
+        """Broadcasts to [b, n]."""
+        return 1 / counts[0]
+
+    def loss(
+        self, model: Model, batch: Batch, counts: Tensor | None = None, wrapped: nn.Module | None = None
+    ) -> Tensor:
+        """This batch's share of a loss whose denominators are `counts`; by default they are its own."""
+        counts = (self.counts(batch) if counts is None else counts).clamp(min=1)
+        rows, columns = (batch.labels != UNSCORED).nonzero().T
+        visible = visibility(model.card.attention, batch.real)
+        logits = model.forward(batch.tokens, batch.positions, visible, (rows, columns), wrapped=wrapped)
+        errors = F.cross_entropy(logits.float(), batch.labels[rows, columns], reduction="none")
+        return (errors * self.weights(batch, counts).expand_as(batch.labels)[rows, columns]).sum()
+
+
+@dataclass(frozen=True)
+class LLaDA(Objective):
+    """Per row, the errors on masks over the masking rate and the target's length; rows are averaged."""
+
+    def counts(self, batch: Batch) -> Tensor:
+        return batch.tokens.new_tensor([len(batch.tokens)])
+
+    def weights(self, batch: Batch, counts: Tensor) -> Tensor:
+        return 1 / (batch.rates * batch.target_lengths * counts[0])
+
+
+@dataclass(frozen=True)
+class Dream(Objective):
+    """Errors on masks, weighted by 1 / rate or by CART, over the number of masks."""
+
+    cart_p: float | None = None
+
+    def weights(self, batch: Batch, counts: Tensor) -> Tensor:
+        if self.cart_p is None:
+            return 1 / (batch.rates * counts[0])
+        # CART: a mask weighs more the more clean tokens are near it.
+        distance = (batch.positions[:, :, None] - batch.positions[:, None, :]).abs()  # [b, n, n]
+        nearness = 0.5 * self.cart_p * (1 - self.cart_p) ** (distance - 1.0)
+        clean = batch.real & (batch.tokens != self.mask_id)
+        return (nearness * clean[:, None, :]).sum(2) / counts[0]
+
+
+@dataclass(frozen=True)
+class ReFusion(LLaDA):
+    """LLaDA's loss on masked slots, plus the mean next-token loss inside the clean ones."""
+
+    fills = False
+    slot_sizes: Sequence[int] = (4, 8, 16, 32)
+
+    def noise(self, target: Ids, rng: np.random.Generator) -> Noised:
+        size, rate = self.slot_sizes[rng.integers(len(self.slot_sizes))], _draw_rate(rng)
+        slots = np.split(np.arange(len(target)), range(size, len(target), size))
+        hidden = rng.random(len(slots)) < rate
+        order = [*rng.permutation(np.flatnonzero(~hidden)), *np.flatnonzero(hidden)]
+        offsets = np.concatenate([slots[slot] for slot in order])
+        masked = hidden[offsets // size]
+        successors = np.append(target[1:], UNSCORED)
+        successors[size - 1 :: size] = UNSCORED  # a slot's last token predicts nothing
+        tokens = np.where(masked, self.mask_id, target[offsets])
+        return Noised(tokens, offsets, np.where(masked, target[offsets], successors[offsets]), rate)
+
+    def counts(self, batch: Batch) -> Tensor:
+        next_tokens = (batch.labels != UNSCORED) & (batch.tokens != self.mask_id)
+        return torch.cat([super().counts(batch), next_tokens.sum()[None]])
+
+    def weights(self, batch: Batch, counts: Tensor) -> Tensor:
+        return torch.where(batch.tokens == self.mask_id, super().weights(batch, counts), 1 / counts[1])
+
+
+@dataclass(frozen=True)
+class NextToken(Objective):
+    """The ordinary language-model loss. The family's shift and attention hide each token from itself."""
+
+    fills = False
+
+    def noise(self, target: Ids, rng: np.random.Generator) -> Noised:
+        return Noised(target, np.arange(len(target)), target, 1.0)
+
+
+OBJECTIVES: dict[str, type[Objective]] = {
+    "llada": LLaDA,
+    "dream": Dream,
+    "refusion": ReFusion,
+    "next_token": NextToken,
+}
+
+
+def _draw_rate(rng: np.random.Generator) -> float:
+    return LOWEST_RATE + (1 - LOWEST_RATE) * rng.random()

@@ -1,0 +1,101 @@
+"""Reading and checking training records, and turning them into token ids."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+
+from slotwise.errors import InputError
+from slotwise.files import Row, digest, read_hub_rows, read_rows
+from slotwise.models.card import Unit
+from slotwise.models.renderer import Message, Renderer
+from slotwise.train.objectives import Ids
+
+
+class Record(NamedTuple):
+    messages: list[Message]
+    thoughts: list[str]
+    target: str
+    problem_id: str
+    task: str | None
+    unit: Unit
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    number: int  # its place in the data, which keys its noise
+    prompt: Ids
+    target: Ids  # without EOS
+    problem_id: str
+
+
+def load_records(name: str, config: str | None = None, split: str = "train") -> list[Record]:
+    """From a file, or from a data set on the hub."""
+    path = Path(name)
+    is_file = path.exists() or path.suffix.lower() in (".jsonl", ".json", ".csv", ".parquet")
+    records = []
+    for number, row in enumerate(read_rows(path) if is_file else read_hub_rows(name, config, split), 1):
+        try:
+            records.append(_parse(row))
+        except InputError as error:
+            raise InputError(f"{name}, row {number}: {error}") from None
+    if len(units := {record.unit for record in records}) > 1:
+        raise InputError(f"{name} mixes {' and '.join(sorted(units))} records; a model learns one unit")
+    return records
+
+
+def _parse(row: Row) -> Record:
+    messages, completion = _messages(row, "prompt", "user"), _messages(row, "completion", "assistant")
+    if len(completion) != 1 or not completion[0]["content"].strip():
+        raise InputError("'completion' must be one message that is not empty")
+    begun = [messages.pop()["content"].removesuffix("\n")] if messages[-1]["role"] == "assistant" else []
+    thoughts = row.get("thoughts") or begun
+    if not messages:
+        raise InputError("'prompt' has no message before the assistant's")
+    if not isinstance(thoughts, list) or not all(isinstance(thought, str) for thought in thoughts):
+        raise InputError("'thoughts' must be a list of texts")
+    unit: Any = row.get("unit") or ("thought" if row.get("thoughts") is not None else "answer")
+    if unit not in get_args(Unit):
+        raise InputError(f"'unit' must be one of {', '.join(get_args(Unit))}, not {unit!r}")
+    problem_id = str(row.get("problem_id") or digest(messages[-1]["content"]))
+    return Record(messages, thoughts, completion[0]["content"], problem_id, row.get("task"), unit)
+
+
+def _messages(row: Row, column: str, role: str) -> list[Message]:
+    match row.get(column):
+        case None:
+            raise InputError(
+                f"no {column!r} among {list(row)}; `slotwise thoughts` builds records from a task's rows"
+            )
+        case str(text):
+            return [{"role": role, "content": text}]
+        case [_, *_] as messages if all(map(_is_message, messages)):
+            return list(messages)
+    raise InputError(f"{column!r} must be text, or a list of messages with a role and a content")
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))
+
+
+def hold_out(records: Sequence[Record], fraction: float) -> tuple[list[Record], list[Record]]:
+    """Training and validation records. The steps of a problem stay together."""
+    problems = sorted({record.problem_id for record in records}, key=digest)
+    if len(problems) < 2:
+        raise InputError("validation needs records of at least two problems, or an eval_dataset_name")
+    held = set(problems[: max(1, int(fraction * len(problems)))])
+    return [r for r in records if r.problem_id not in held], [r for r in records if r.problem_id in held]
+
+
+def tokenize(records: Sequence[Record], renderer: Renderer) -> list[Example]:
+    return [
+        Example(
+            number,
+            np.array(renderer.prompt(record.messages, record.thoughts), np.int64),
+            np.array(renderer.encode(record.target), np.int64),
+            record.problem_id,
+        )
+        for number, record in enumerate(records)
+    ]

@@ -1,0 +1,120 @@
+"""The settings of `sft`: TRL's and transformers' own, with defaults that suit an 8B diffusion model."""
+
+import dataclasses
+from dataclasses import dataclass, field
+
+import torch
+from transformers import TrainingArguments
+from trl import ModelConfig, SFTConfig
+
+from slotwise.errors import InputError, require_at_least
+from slotwise.models.families import FAMILIES
+from slotwise.settings import required, setting
+
+# Settings that the trainer would otherwise accept and ignore, or apply to a loss that they do not fit.
+_NOT_SUPPORTED = (
+    {field.name for field in dataclasses.fields(SFTConfig)}
+    - {field.name for field in dataclasses.fields(TrainingArguments)}
+    - {"max_length", "model_init_kwargs"}
+) | {"attn_implementation", "label_smoothing_factor", "lora_target_parameters", "use_liger_kernel"}
+
+
+def _refuse_unsupported(settings: object) -> None:
+    for spec in dataclasses.fields(settings):  # type: ignore[arg-type]
+        if spec.name in _NOT_SUPPORTED and getattr(settings, spec.name) != spec.default:
+            raise InputError(f"the setting {spec.name} is not supported")
+
+
+@dataclass(kw_only=True)
+class DataSettings:
+    dataset_name: str = required("a file of records, or a data set on the hub")
+    dataset_config: str | None = setting(None, "the hub data set's configuration")
+    dataset_train_split: str = setting("train", "the hub data set's split for training")
+    eval_dataset_name: str | None = setting(None, "records for the validation loss")
+    dataset_test_split: str = setting("test", "the split of a hub eval_dataset_name")
+    eval_fraction: float = setting(
+        0.05, "share of problems held out when eval_strategy is set without eval_dataset_name"
+    )
+    width: int | None = setting(None, "tokens of a target with its EOS fill; by default the longest target's")
+
+    def __post_init__(self) -> None:
+        require_at_least(2, self, "width")
+        if not 0 < self.eval_fraction < 1:
+            raise InputError(f"eval_fraction must lie between 0 and 1, not {self.eval_fraction}")
+
+
+@dataclass
+class ModelSettings(ModelConfig):
+    family: str | None = setting(
+        None, f"{', '.join(FAMILIES)}: for a new model, or to adapt an autoregressive one"
+    )
+    from_scratch: bool = setting(False, "train a small new model and tokenizer, shaped by model_init_kwargs")
+    dtype: str | None = setting(
+        None, "of the weights; by default bfloat16 for LoRA on a GPU, otherwise float32"
+    )
+    use_peft: bool | None = setting(None, "train a LoRA adapter; on unless from_scratch")
+    lora_target_modules: list[str] | None = setting(
+        None, "stock module names; by default every linear layer in the blocks"
+    )
+    lora_task_type: str | None = setting(None, "PEFT's task type; Dream's own class fails on CAUSAL_LM")
+
+    def __post_init__(self) -> None:
+        _refuse_unsupported(self)
+        require_at_least(1, self, "lora_r")
+        if self.from_scratch == bool(self.model_name_or_path):
+            raise InputError("give either model_name_or_path or from_scratch")
+        if self.from_scratch and (self.use_peft or not self.family):
+            raise InputError(f"from_scratch trains every weight and needs a family: {', '.join(FAMILIES)}")
+        if self.use_peft is None:
+            self.use_peft = not self.from_scratch
+        if (self.load_in_4bit or self.load_in_8bit) and not self.use_peft:
+            raise InputError("quantised weights cannot be trained; keep use_peft on")
+        self.lora_target_modules = self.lora_target_modules or ["all-linear"]
+        super().__post_init__()
+
+
+@dataclass
+class TrainSettings(SFTConfig):
+    learning_rate: float = setting(1e-4, "the peak learning rate")
+    max_length: int | None = setting(
+        None, "longer rows are left out and counted; by default the model's context"
+    )
+    model_init_kwargs: str | None = setting(None, "config keys of a new model, such as '{hidden_size: 64}'")
+    train_sampling_strategy: str = field(
+        default="group_by_length",
+        metadata={"choices": ["group_by_length", "random", "sequential"], "help": "row order"},
+    )
+    use_muon: bool = setting(False, "optimise the blocks' matrices with Muon, which suits small models")
+    cart_p: float | None = setting(None, "Dream only: weigh masks by CART with this p; its authors use 0.1")
+    slot_sizes: list[int] | None = setting(
+        None, "ReFusion only: the slot sizes to draw from; by default 4 8 16 32"
+    )
+
+    def __post_init__(self) -> None:
+        _refuse_unsupported(self)
+        require_at_least(1, self, "per_device_train_batch_size", "gradient_accumulation_steps", "max_length")
+        require_at_least(0, self, "learning_rate", "seed")
+        if not self.output_dir:
+            raise InputError("output_dir is required")
+        if self.cart_p is not None and not 0 < self.cart_p < 1:
+            raise InputError(f"cart_p must lie between 0 and 1, not {self.cart_p}")
+        if self.slot_sizes and min(self.slot_sizes) < 1:
+            raise InputError(f"slot_sizes must be positive, not {self.slot_sizes}")
+        if self.use_cpu or not torch.cuda.is_available():  # TRL's defaults assume a GPU
+            self.use_cpu = True
+            self.bf16 = bool(self.bf16)
+            # transformers 5.23 renamed this setting.
+            name = (
+                "activation_checkpointing"
+                if hasattr(self, "activation_checkpointing")
+                else "gradient_checkpointing"
+            )
+            setattr(self, name, bool(getattr(self, name) or self.gradient_checkpointing))
+        self.model_init_kwargs, shape = None, self.model_init_kwargs  # transformers would accept JSON only
+        self.remove_unused_columns = False
+        super().__post_init__()
+        self.model_init_kwargs = shape
+        if self.n_gpu > 1:
+            raise InputError(
+                "several GPUs are visible: start with `accelerate launch`, or set CUDA_VISIBLE_DEVICES"
+            )
