@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from random import Random
 
 from tqdm import tqdm
 
@@ -26,7 +27,17 @@ class ThoughtsSettings(ProblemSettings):
     any_move: bool = setting(
         False, "also keep legal steps that lead nowhere; such records teach the rules alone"
     )
+    step_shares: list[float] | None = setting(
+        None,
+        "the share of records to keep at step 0, 1, ...; a search finds far more late steps than first ones",
+    )
     exclude: list[Path] = field(default_factory=list, metadata={"help": "files of problems to leave out"})
+    seed: int = setting(0, "decides which records step_shares keeps")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(0 <= share <= 1 for share in self.step_shares or ()):
+            raise InputError(f"step_shares must lie between 0 and 1, not {self.step_shares}")
 
 
 def build_records(
@@ -82,12 +93,14 @@ def main(argv: list[str]) -> None:
 
     problems = itertools.islice(filter(wanted, task.problems(settings.split, settings.data)), settings.limit)
     counts: Counter[str] = Counter()
+    rng, shares = Random(settings.seed), dict(enumerate(settings.step_shares or ()))
 
     def counted() -> Iterator[Row]:
         progress = tqdm(problems, "records", total=settings.limit, unit=" problems")
         for record in build_records(task, progress, settings.unit, settings.any_move):
-            counts[record["problem_id"]] += 1
-            yield record
+            if rng.random() < shares.get(record["step"], 1):
+                counts[record["problem_id"]] += 1
+                yield record
         if not counts:
             raise InputError("no records to write: every problem was excluded or has no solution")
 

@@ -62,7 +62,7 @@ class InPlace(Canvas):
 
 
 class FillOrder(Canvas):
-    """`slots` attention: tokens come in the order of writing, and the prompt and finished blocks are cached."""
+    """`slots` attention: tokens come in the order of writing; the prompt and finished blocks are cached."""
 
     def __init__(self, model: Model, prompt: Tokens, width: int) -> None:
         super().__init__(model, prompt, width)

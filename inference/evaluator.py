@@ -1,6 +1,6 @@
 """A language model as a judge of chains: its probability of replying Yes rather than No."""
 
-import os
+import itertools
 from collections.abc import Sequence
 
 from slotwise.errors import InputError
@@ -26,7 +26,8 @@ def judge(evaluator: Model, questions: Sequence[str]) -> Program[list[float]]:
         )
 
     # A prompt's last token stays in its row, since its logits may be the ones that predict the reply.
-    shared, prefix = len(os.path.commonprefix([prompt[:-1] for prompt in prompts])), None  # type: ignore[type-var]
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    shared, prefix = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns))), None
     if evaluator.card.attention == "slots" and shared >= _SHORTEST_CACHED and len(prompts) > 1:
         (remembered,) = yield [Query(evaluator, Row(prompts[0][:shared], ()))]
         prefix = remembered.prefix

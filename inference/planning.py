@@ -19,7 +19,7 @@ class SlotMethod(Method):
     slots_per_block: int = setting(4, "slots whose order is chosen together; blocks go from left to right")
     token_threshold: float | None = setting(
         None,
-        "an approximation: after a slot's next token, keep the same pass's following ones while this probable",
+        "an approximation: one pass also fills a slot's following tokens while they are this probable",
     )
 
     def __post_init__(self) -> None:

@@ -120,7 +120,7 @@ def _remember(queries: Sequence[Query], rows: Sequence[Row], cache: Cache) -> li
 
 
 def _predict(queries: Sequence[Query], rows: Sequence[Row], logits: Tensor) -> list[Prediction]:
-    """`logits` is [scored columns of all rows, vocab]. The queries share their model, temperature and `among`."""
+    """logits: [the rows' scored columns, vocab]. The queries share model, temperature and `among`."""
     model, _, temperature, _, among = queries[0]
     if among:
         logits = logits[:, list(among)]

@@ -85,7 +85,7 @@ def solved_example(folder: Path) -> str | None:
 
 
 def report(folders: list[Path]) -> str:
-    evaluations = {}
+    evaluations: dict[str, Row] = {}
     for folder in folders:
         if not (own := read_evaluations(folder)):
             raise InputError(f"{folder} holds no evaluation: it has no {SUMMARY_NAME}")

@@ -72,7 +72,7 @@ class Block:
     def _fill(
         self, state: State, written: dict[int, int], slot: int, prediction: Prediction
     ) -> Program[Option]:
-        """Fill a slot from left to right. Its reward is the mean probability of its tokens, up to a stop token."""
+        """Fill a slot from left to right, up to a stop token. The reward is its tokens' mean probability."""
         places = self.slots[slot]
         tokens: list[int] = []
         confidences: list[float] = []

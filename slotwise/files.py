@@ -84,7 +84,7 @@ def read_hub_rows(name: str, config: str | None, split: str) -> list[Row]:
         return datasets.load_dataset(name, config, split=split).to_list()
     except (OSError, ValueError) as error:
         raise InputError(
-            f"cannot load split {split!r} of the hub data set {name!r} ({error}); give a file of its rows instead"
+            f"cannot load split {split!r} of {name!r} from the hub ({error}); give a file of its rows instead"
         ) from error
 
 

@@ -18,7 +18,8 @@ class Muon(torch.optim.AdamW):
     """Orthogonalised momentum for the blocks' matrices, and AdamW for embeddings, head, norms and biases."""
 
     def __init__(self, network: nn.Module, weight_decay: float, **adam_options: Any) -> None:
-        by_shape, others = defaultdict(list), []
+        by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
+        others: list[Tensor] = []
         for name, parameter in network.named_parameters():
             if parameter.requires_grad:
                 in_block = parameter.ndim == 2 and ".layers." in name

@@ -124,7 +124,7 @@ class ReFusion(LLaDA):
     slot_sizes: Sequence[int] = (4, 8, 16, 32)
 
     def noise(self, target: Ids, rng: np.random.Generator) -> Noised:
-        size, rate = self.slot_sizes[rng.integers(len(self.slot_sizes))], _draw_rate(rng)
+        size, rate = int(rng.choice(self.slot_sizes)), _draw_rate(rng)
         slots = np.split(np.arange(len(target)), range(size, len(target), size))
         hidden = rng.random(len(slots)) < rate
         order = [*rng.permutation(np.flatnonzero(~hidden)), *np.flatnonzero(hidden)]

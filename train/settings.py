@@ -84,6 +84,8 @@ class TrainSettings(SFTConfig):
         default="group_by_length",
         metadata={"choices": ["group_by_length", "random", "sequential"], "help": "row order"},
     )
+    use_cpu: bool = setting(False, "train on the CPU even if there is a GPU")
+    bf16: bool | None = setting(None, "mixed precision; by default on for a GPU")
     use_muon: bool = setting(False, "optimise the blocks' matrices with Muon, which suits small models")
     cart_p: float | None = setting(None, "Dream only: weigh masks by CART with this p; its authors use 0.1")
     slot_sizes: list[int] | None = setting(

@@ -153,7 +153,7 @@ def _load_for_training(checkpoint: Checkpoint, source: ModelSettings, args: Trai
             for target in lora.target_modules:
                 if not any(name.endswith(f".{target}") for name in names):
                     raise InputError(
-                        f"lora_target_modules: no module is called {target!r}; use Llama's names, such as o_proj"
+                        f"no module is called {target!r}; lora_target_modules takes Llama's names"
                     )
         model.network.name_or_path = checkpoint.card.base_model  # PEFT records it; not the cache folder
         model.network = get_peft_model(model.network, lora)

@@ -22,7 +22,7 @@ stages:
       save_total_limit: 1
     from_scratch: true
     family: llada
-    model_init_kwargs: {hidden_size: 64, intermediate_size: 128, num_hidden_layers: 3, attention_bias: true}
+    model_init_kwargs: {hidden_size: 64, intermediate_size: 192, num_hidden_layers: 2, attention_bias: true}
     dataset_name: $output_dir/moves.jsonl
     per_device_train_batch_size: 64
     max_steps: 2500

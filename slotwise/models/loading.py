@@ -45,7 +45,7 @@ def load(
         base = card.base_model if card else read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
         if not base:
             raise InputError(f"the adapter in {folder} does not name its base model")
-        model_name_or_path, revision = base, card and card.revision
+        model_name_or_path, revision = base, card.revision if card else None
     if adapter is None:
         return Checkpoint.open(model_name_or_path, revision, max_length=max_length).load(dtype, device)
 
@@ -53,7 +53,7 @@ def load(
     if not (adapter / ADAPTER_CONFIG).exists():
         raise InputError(f"{adapter} is not an adapter: it has no {ADAPTER_CONFIG}")
     card = Card.find(adapter)
-    checkpoint = Checkpoint.open(model_name_or_path, revision, card and card.family, max_length)
+    checkpoint = Checkpoint.open(model_name_or_path, revision, card.family if card else None, max_length)
     model = checkpoint.load(dtype, device)
     model.network = attach_adapter(model.network, adapter, model.family).eval()
     model.card = card or model.card

@@ -62,7 +62,7 @@ class Renderer:
     def prompt(self, messages: str | Sequence[Message], thoughts: Sequence[str] = ()) -> Tokens:
         """The conversation up to the assistant's header, then the thoughts so far, in the assistant's turn.
 
-        A target is always encoded apart: templates close a finished turn in ways the models were not trained on.
+        A target is encoded apart: templates close a finished turn in ways the models were not trained on.
         """
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]

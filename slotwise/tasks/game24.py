@@ -105,7 +105,10 @@ class Game24(Task):
     def question(self, statement: str, thoughts: Thoughts) -> str:
         if (numbers := _claimed(statement, thoughts)) is None:
             return super().question(self.prompt(statement), thoughts)
-        return f"Can + - * / make twenty-four, using each number once? Reply {YES} or {NO}. Numbers: {_spell(numbers)}"
+        return (
+            f"Can + - * / make twenty-four, using each number once? Reply {YES} or {NO}. "
+            f"Numbers: {_spell(numbers)}"
+        )
 
     def problems(self, split: Split, data: Path | None = None) -> Iterable[Problem]:
         if data is None:
@@ -193,7 +196,7 @@ def _claimed(statement: str, thoughts: Thoughts) -> Numbers | None:
 
 
 def _apply(a: Number, sign: str, b: Number) -> Number | None:
-    return None if sign == "/" and b == 0 else _simplify(_OPERATORS[sign](a, b))  # type: ignore[operator]
+    return None if sign == "/" and b == 0 else _simplify(_OPERATORS[sign](a, b))
 
 
 def _evaluate(expression: str) -> tuple[Number | None, Numbers] | None:
