@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 from random import Random
-from typing import Literal, get_args
+from typing import Literal
 
-from slotwise.errors import require_at_least, require_probability, unknown
+from slotwise.errors import require_at_least, require_choice, require_probability
 from slotwise.inference.canvas import Canvas
 from slotwise.inference.method import Method, Result
 from slotwise.inference.queries import Prediction, Query
@@ -33,8 +33,7 @@ class Denoise(Method):
         require_at_least(1, self, "steps", "block_length")
         require_at_least(0, self, "temperature")
         require_probability(self, "threshold")
-        if self.order not in get_args(Order):
-            raise unknown("order", self.order, get_args(Order))
+        require_choice(self, "order", Order)
 
     def fill(self, canvas: Canvas, rng: Random) -> Program[Result]:
         model = canvas.model

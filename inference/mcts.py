@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from random import Random
-from typing import Any, NamedTuple
+from statistics import fmean
+from typing import Any, Literal, NamedTuple
 
 from slotwise.inference.scheduler import Program
 
@@ -14,6 +15,10 @@ class Option(NamedTuple):
     reward: float
     state: Any  # after the slot is filled
 
+
+# What stands in for a rollout from a terminal leaf. The paper's zero makes a branch lose value as soon as
+# the tree reaches its end; `reward` repeats the last slot's reward.
+TerminalValue = Literal["zero", "reward"]
 
 # A state's options, by ascending slot. A terminal state has none.
 Environment = Callable[[Any], Program[Sequence[Option]]]
@@ -39,6 +44,7 @@ class TreeSearch:
     exploration: float
     rollout_temperature: float
     reward_weight: float
+    terminal_value: TerminalValue = "zero"
 
     def search(self, state: Any, simulations: int) -> Program[Node]:
         """The root of the tree that these simulations grow from a state."""
@@ -51,7 +57,8 @@ class TreeSearch:
             if path[-1].children:
                 path.append(self.select(path[-1]))
             edge = path[-1].option
-            future = yield from self.rollout(edge.state)
+            rewards = yield from self.rollout(edge.state)
+            future = fmean(rewards) if rewards else edge.reward if self.terminal_value == "reward" else 0.0
             value = self.reward_weight * edge.reward + (1 - self.reward_weight) * future
             for node in path:
                 node.visits += 1
@@ -70,15 +77,15 @@ class TreeSearch:
         ranked = sorted(options, key=lambda option: -option.reward)
         node.children = [Node(option, option.reward / total) for option in ranked]
 
-    def rollout(self, state: Any) -> Program[float]:
-        """The mean reward on a random way to the end, with fresh options at every state."""
+    def rollout(self, state: Any) -> Program[list[float]]:
+        """The rewards on a random way to the end, with fresh options at every state."""
         rewards = []
         while options := (yield from self.options(state)):
             best = max(option.reward for option in options)
             weights = [math.exp((option.reward - best) / self.rollout_temperature) for option in options]
             _, reward, state = self.rng.choices(options, weights)[0]
             rewards.append(reward)
-        return sum(rewards) / len(rewards) if rewards else 0.0
+        return rewards
 
 
 def most_visited(root: Node) -> Option:

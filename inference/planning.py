@@ -1,16 +1,21 @@
 """The slot methods. They fill slots the same way, and differ in which one they fill next."""
 
+import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from random import Random
 
-from slotwise.errors import InputError, require_at_least, require_probability
+from slotwise.errors import InputError, require_at_least, require_choice, require_probability
 from slotwise.inference.canvas import Canvas
-from slotwise.inference.mcts import Option, TreeSearch, most_visited
+from slotwise.inference.mcts import Option, TerminalValue, TreeSearch, most_visited
 from slotwise.inference.method import Method, Result
 from slotwise.inference.scheduler import Program
 from slotwise.inference.slots import Block, State
 from slotwise.settings import setting
+
+# With this many simulations for each order of the slots, the search reaches nearly every state. Evaluating
+# them up front then takes as many passes as one order does, and changes no choice.
+_VISITS_PER_ORDER = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,12 +83,16 @@ class MCTS(SlotMethod):
     )
     rollout_temperature: float = setting(0.5, "the paper's tau")
     reward_weight: float = setting(0.3, "the paper's lambda: the share of a leaf's own reward in its value")
+    terminal_value: TerminalValue = setting(
+        "zero", "a terminal leaf's rollout: the paper's zero, or its own reward"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(1, self, "simulations")
         require_at_least(0, self, "exploration")
         require_probability(self, "reward_weight")
+        require_choice(self, "terminal_value", TerminalValue)
         if not self.rollout_temperature > 0:
             raise InputError(f"rollout_temperature must be above 0, not {self.rollout_temperature}")
 
@@ -91,5 +100,14 @@ class MCTS(SlotMethod):
         options = yield from block.options(state)
         if len(options) == 1:
             return options[0]
-        tree = TreeSearch(block.options, rng, self.exploration, self.rollout_temperature, self.reward_weight)
+        if _VISITS_PER_ORDER * math.factorial(len(block.open_slots(state))) <= self.simulations:
+            yield from block.evaluate_all_from(state)
+        tree = TreeSearch(
+            block.options,
+            rng,
+            self.exploration,
+            self.rollout_temperature,
+            self.reward_weight,
+            self.terminal_value,
+        )
         return most_visited((yield from tree.search(state, self.simulations)))

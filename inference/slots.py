@@ -53,6 +53,13 @@ class Block:
             self._known[state] = with_text or options[:1]
         return self._known[state]
 
+    def evaluate_all_from(self, state: State) -> Program[None]:
+        """Evaluate every state that can follow this one, a whole level to a batch."""
+        level = [state]
+        while level:
+            found = yield from together([self.options(state) for state in level])
+            level = list(dict.fromkeys(option.state for options in found for option in options))
+
     def evaluate(self, state: State, slots: Sequence[int]) -> Program[list[Option]]:
         """One pass drafts all these slots; then they go on side by side, none seeing another."""
         if not slots:

@@ -3,7 +3,7 @@
 import difflib
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 T = TypeVar("T")
 
@@ -40,6 +40,11 @@ def require_probability(settings: object, *names: str) -> None:
         value = getattr(settings, name)
         if value is not None and not 0 <= value <= 1:
             raise InputError(f"{name} must lie between 0 and 1, not {value}")
+
+
+def require_choice(settings: object, name: str, literal: object) -> None:
+    if (value := getattr(settings, name)) not in get_args(literal):
+        raise unknown(name, str(value), get_args(literal))
 
 
 def run_command(main: Callable[[list[str]], object], argv: list[str] | None = None) -> None:

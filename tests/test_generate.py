@@ -86,11 +86,23 @@ def test_mcts_evaluates_each_state_once_and_its_slots_together(model, monkeypatc
     )
     model.network.register_forward_pre_hook(lambda *_: passes.append(1))
 
-    generate(model, PROMPTS[0], MCTS(max_new_tokens=12, slot_size=3, simulations=100, exploration=1))
+    generate(model, PROMPTS[0], MCTS(max_new_tokens=12, slot_size=3, simulations=50, exploration=1))
 
     assert set(states.values()) == {1}
     assert Counter(map(len, states))[1] == 4  # it looked past every first slot, and not only the one it chose
     assert len(passes) <= 3 * sum(len(state) < 4 for state in states) + 1
+
+
+def test_evaluating_all_states_up_front_saves_passes_and_changes_no_choice(model, monkeypatch):
+    model.stop_ids, passes = frozenset(), []
+    method = MCTS(max_new_tokens=12, slot_size=3, exploration=1)
+    model.network.register_forward_pre_hook(lambda *_: passes.append(1))
+    (fast,) = generate(model, PROMPTS[0], method)
+    assert len(passes) <= 4 * 3 + 1
+
+    monkeypatch.setattr(Block, "evaluate_all_from", lambda *_: [])
+    (lazy,) = generate(model, PROMPTS[0], method)
+    assert (fast.token_ids, fast.slot_order) == (lazy.token_ids, lazy.slot_order)
 
 
 def test_forward_tokens_are_the_tokens_that_ran(model):

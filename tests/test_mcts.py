@@ -1,6 +1,8 @@
 """The search alone, on environments that are tables."""
 
+import dataclasses
 from random import Random
+from statistics import fmean
 
 import pytest
 
@@ -33,7 +35,7 @@ def test_rollout_of_the_papers_appendix_b():
 
     tree = search(reward, table)
     for _ in range(4000):
-        assert finish(tree.rollout(())) == pytest.approx(0.633, abs=1e-3)
+        assert fmean(finish(tree.rollout(()))) == pytest.approx(0.633, abs=1e-3)
     assert [firsts.count(slot) / 4000 for slot in table] == pytest.approx([0.221, 0.463, 0.316], abs=0.02)
 
 
@@ -64,6 +66,13 @@ def test_looking_ahead_overrules_a_tempting_first_slot():
     assert (
         most_visited(finish(search(reward, range(5), exploration=1000).search((), simulations=64))).slot == 0
     )
+
+
+@pytest.mark.parametrize(("terminal_value", "value"), [("zero", 0.3 * 0.8), ("reward", 0.8)])
+def test_value_of_a_terminal_leaf(terminal_value, value):
+    tree = dataclasses.replace(search(lambda state, slot: 0.8, [0]), terminal_value=terminal_value)
+    (leaf,) = finish(tree.search((), simulations=3)).children
+    assert (leaf.visits, leaf.value) == (3, pytest.approx(value))
 
 
 def test_ties_go_to_the_earlier_slot():

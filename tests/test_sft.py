@@ -107,7 +107,7 @@ def test_script_on_two_processes_gives_the_update_of_one(sft, flags, checkpoints
         port = server.getsockname()[1]
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
     argv = flags(checkpoints["dream"], "two", per_device_train_batch_size=4, **SGD)
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run(
         [*launch, f"--master_port={port}", ROOT / "train" / "sft.py", *argv],
         check=True,
@@ -155,6 +155,15 @@ def test_resuming_passes_over_a_half_saved_checkpoint_and_ends_the_same(sft, che
     assert (
         slotwise.load(resumed).family.name == slotwise.load(resumed / "checkpoint-4").family.name == "llada"
     )
+
+
+def test_fully_tuned_model_reloads_as_its_family(flags, checkpoints, family, tmp_path):
+    trainer = prepare(*parse("sft", SETTINGS, flags(checkpoints[family], use_peft=False)))
+    trainer.train()
+    trainer.save_model()
+    loaded = slotwise.load(tmp_path / "out", device="cpu")
+    assert loaded.family.name == family
+    torch.testing.assert_close(loaded.logits([[1, 2, 3]]), trainer.tuned.logits([[1, 2, 3]]))
 
 
 def test_another_run_is_not_overwritten(sft, checkpoints):

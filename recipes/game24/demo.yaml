@@ -2,55 +2,54 @@
 #   slotwise run game24/demo
 output_dir: runs/demo/game24
 stages:
-  # The base learns the rules from legal moves, good and bad alike.
-  moves:
+  # The base learns arithmetic from opening moves, good and bad alike.
+  openings:
     <<: &records
       command: thoughts
       task: game24
       task_kwargs: {whole_numbers: true}
     any_move: true
+    step_shares: [1, 0, 0]
   base:
-    <<: &small
+    <<: &small_training
       command: sft
       use_muon: true
       learning_rate: 4e-3
       adam_beta2: 0.99
       warmup_steps: 0.03
-      lr_scheduler_type: linear
-      logging_steps: 500
-      save_steps: 1000
+      per_device_train_batch_size: 128
+      logging_steps: 400
       save_total_limit: 1
     from_scratch: true
     family: llada
     model_init_kwargs: {hidden_size: 64, intermediate_size: 192, num_hidden_layers: 2, attention_bias: true}
-    dataset_name: $output_dir/moves.jsonl
-    per_device_train_batch_size: 64
-    max_steps: 2500
+    dataset_name: $output_dir/openings.jsonl
+    max_steps: 1900
 
-  # The adapter learns which moves lead to 24.
-  thoughts: *records
+  # The adapter learns to continue a chain, with moves that lead to 24.
+  thoughts:
+    <<: *records
+    step_shares: [1, 0.8, 0.12]
   adapter:
-    <<: *small
+    <<: *small_training
     model_name_or_path: $output_dir/base
     dataset_name: $output_dir/thoughts.jsonl
     lora_r: 32
-    lora_alpha: 32
     lora_dropout: 0
-    per_device_train_batch_size: 64
-    max_steps: 3500
+    max_steps: 1900
 
   # The evaluator learns whether the numbers that are left can still make 24.
   verdicts:
     <<: *records
     unit: verdict
   evaluator:
-    <<: *small
+    <<: *small_training
     from_scratch: true
     family: autoregressive
     model_init_kwargs: {hidden_size: 64, intermediate_size: 128, num_hidden_layers: 2}
     dataset_name: $output_dir/verdicts.jsonl
     per_device_train_batch_size: 256
-    max_steps: 1500
+    max_steps: 700
 
   think_without_adapter: &think
     command: eval

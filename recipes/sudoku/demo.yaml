@@ -11,22 +11,28 @@ stages:
     command: sft
     from_scratch: true
     family: llada
-    model_init_kwargs: {hidden_size: 48, intermediate_size: 96, num_hidden_layers: 3, attention_bias: true}
+    model_init_kwargs:
+      hidden_size: 48
+      intermediate_size: 96
+      num_hidden_layers: 4
+      num_attention_heads: 3
+      attention_bias: true
+      rope_theta: 30
     dataset_name: $output_dir/answers.jsonl
     use_muon: true
-    learning_rate: 6e-3
+    learning_rate: 5e-3
     adam_beta2: 0.99
     warmup_steps: 0.03
-    per_device_train_batch_size: 16
-    max_steps: 1500
-    logging_steps: 500
-    save_strategy: "no"
+    per_device_train_batch_size: 24
+    max_steps: 2200
+    logging_steps: 400
+    save_total_limit: 1
 
   sequential: &slots
     command: eval
     task: sudoku
     split: validation
-    limit: 100
+    limit: 150
     model_name_or_path: $output_dir/model
     method: sequential
     slot_size: 7
@@ -38,5 +44,6 @@ stages:
   mcts:
     <<: *slots
     method: mcts
-    simulations: 64
+    simulations: 256
     exploration: 1.4
+    terminal_value: reward

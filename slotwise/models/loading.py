@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from slotwise.errors import InputError, choose
 from slotwise.files import read_json
@@ -179,6 +179,7 @@ class Checkpoint:
                 key_mapping=dict(FAMILIES[self.card.family].renames),
                 attn_implementation=IMPLEMENTATION,
                 trust_remote_code=False,
+                generation_config=GenerationConfig(),  # Dream's own is one that transformers refuses to save
                 ignore_mismatched_sizes=True,  # reported below with the other faults
                 output_loading_info=True,
                 **options,
