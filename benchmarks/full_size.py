@@ -16,9 +16,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig
 
 import slotwise
+from slotwise.models.adapters import new_adapter
 from slotwise.models.loading import Checkpoint
 from slotwise.train.batching import Batcher
 from slotwise.train.objectives import OBJECTIVES
@@ -71,7 +72,7 @@ def measure(family: str, peak: float) -> None:
     checkpoint.folder = None  # random weights
     model = checkpoint.load()
     block_weights = sum(p.numel() for p in model.network.get_decoder().layers.parameters())
-    model.network = get_peft_model(model.network, LoraConfig(r=16, target_modules="all-linear"))
+    model.network = new_adapter(model.network, LoraConfig(r=16, target_modules="all-linear"), autocast=True)
     prompts = np.random.default_rng(0).integers(1000, 100_000, (32, PROMPT)).tolist()
 
     def report(case: str, work: Callable[[], int], flops_per_weight: int) -> None:

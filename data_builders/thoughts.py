@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
+from typing import Any
 
 from tqdm import tqdm
 
@@ -21,8 +22,8 @@ from slotwise.tasks.base import NO, YES, Split, Thoughts
 class ThoughtsSettings(ProblemSettings):
     output: Path = required("the .jsonl or .parquet file to write")
     split: Split = setting("train", "which problems; a --data file without splits is used whole")
-    unit: Unit = setting(
-        "thought", "what a record's target is: the next step, a whole solution, or an evaluator's reply"
+    unit: Unit | None = setting(
+        None, "the target: the next step, a whole solution, or an evaluator's reply; by default the task's"
     )
     any_move: bool = setting(
         False, "also keep legal steps that lead nowhere; such records teach the rules alone"
@@ -41,7 +42,7 @@ class ThoughtsSettings(ProblemSettings):
 
 
 def build_records(
-    task: Task, problems: Iterable[Problem], unit: Unit = "thought", any_move: bool = False
+    task: Task, problems: Iterable[Problem], unit: Unit, any_move: bool = False
 ) -> Iterator[Row]:
     if any_move and unit != "thought":
         raise InputError("any_move applies to thought records only")
@@ -78,11 +79,16 @@ def _record(prompt: str, earlier: Thoughts, target: str) -> Row:
     return {"prompt": messages, "completion": completion, "thoughts": list(earlier), "step": len(earlier)}
 
 
+def read_settings(argv: list[str]) -> list[Any]:
+    return parse("thoughts", [ThoughtsSettings], argv)
+
+
 def main(argv: list[str]) -> None:
-    (settings,) = parse("thoughts", [ThoughtsSettings], argv)
+    (settings,) = read_settings(argv)
     if settings.output.resolve() in {path.resolve() for path in (settings.data, *settings.exclude) if path}:
         raise InputError(f"the output would overwrite the input {settings.output}")
     task = settings.open_task()
+    unit = settings.unit or task.unit
     skipped = {task.problem_id(problem.statement) for path in settings.exclude for problem in task.read(path)}
 
     def wanted(problem: Problem) -> bool:
@@ -97,7 +103,7 @@ def main(argv: list[str]) -> None:
 
     def counted() -> Iterator[Row]:
         progress = tqdm(problems, "records", total=settings.limit, unit=" problems")
-        for record in build_records(task, progress, settings.unit, settings.any_move):
+        for record in build_records(task, progress, unit, settings.any_move):
             if rng.random() < shares.get(record["step"], 1):
                 counts[record["problem_id"]] += 1
                 yield record
@@ -105,9 +111,7 @@ def main(argv: list[str]) -> None:
             raise InputError("no records to write: every problem was excluded or has no solution")
 
     write_rows(settings.output, counted())
-    print(
-        f"Wrote {counts.total():,} {settings.unit} records from {len(counts):,} problems to {settings.output}"
-    )
+    print(f"Wrote {counts.total():,} {unit} records from {len(counts):,} problems to {settings.output}")
 
 
 if __name__ == "__main__":

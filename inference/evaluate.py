@@ -38,8 +38,12 @@ class EvalSettings(ProblemSettings):
             raise InputError(f"name must be made of letters, digits, '_', '.' and '-', not {self.name!r}")
 
 
+def read_settings(argv: list[str]) -> list[Any]:
+    return parse_with_method("eval", EvalSettings, argv)
+
+
 def main(argv: list[str]) -> None:
-    settings, shared, method = parse_with_method("eval", EvalSettings, argv)
+    settings, shared, method = read_settings(argv)
     name = settings.name or method.name
     if name in read_evaluations(settings.output_dir):
         raise InputError(

@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import os
 import shlex
 import sys
 import time
@@ -27,6 +26,15 @@ class Stage:
     name: str
     command: str
     settings: Row  # with the run folder still a placeholder
+
+    def flags(self, folder: Path) -> list[str]:
+        return [flag.replace(PLACEHOLDER, str(folder)) for flag in as_flags(self.settings)]
+
+    def call(self, function: str, flags: list[str]) -> None:
+        try:
+            getattr(command(self.command), function)(flags)
+        except InputError as error:
+            raise InputError(f"stage {self.name}: {error}") from error
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -67,29 +75,31 @@ def run_stages(stages: list[Stage], folder: Path) -> None:
     """Skip the stages that `stages.json` lists as finished, and resume the one that was cut short."""
     ledger_path = folder / "stages.json"
     ledger: dict[str, Any] = read_json(ledger_path) if ledger_path.exists() else {}
-    for stage in stages:
-        if stage.name in ledger and ledger[stage.name]["finished"]:
+    finished = {name for name, entry in ledger.items() if "seconds" in entry}
+    for stage in stages:  # a mistake in the last stage should not wait for the training before it
+        if stage.name in finished:
             _require_same_settings(stage, ledger[stage.name]["settings"], folder)
+        else:
+            stage.call("read_settings", stage.flags(folder))
 
     for number, stage in enumerate(stages, 1):
         title = f"[{number}/{len(stages)}] {stage.name}"
-        entry = ledger.get(stage.name)
-        if entry and entry["finished"]:
+        if stage.name in finished:
             print(f"{title}: already finished", file=sys.stderr)
             continue
-        flags = [flag.replace(PLACEHOLDER, os.fspath(folder)) for flag in as_flags(stage.settings)]
-        if stage.command == "sft" and entry and entry["settings"] == stage.settings:
+        flags, entry = stage.flags(folder), {"settings": stage.settings}
+        if stage.command == "sft" and ledger.get(stage.name) == entry:
             flags.append("--resume_from_checkpoint=true")
         print(f"\n{title}: {shlex.join(['slotwise', stage.command, *flags])}", file=sys.stderr)
 
-        ledger[stage.name] = {"settings": stage.settings, "finished": False}
-        write_json(ledger_path, ledger)
+        write_json(ledger_path, ledger | {stage.name: entry})
         start = time.perf_counter()
         try:
-            command(stage.command)(flags)
-        except InputError as error:
-            raise InputError(f"stage {stage.name}: {error}") from error
-        ledger[stage.name] |= {"finished": True, "seconds": round(time.perf_counter() - start, 1)}
+            stage.call("main", flags)
+        except InputError:
+            write_json(ledger_path, ledger)  # it never began, so any checkpoints there are not its own
+            raise
+        ledger[stage.name] = entry | {"seconds": round(time.perf_counter() - start, 1)}
         write_json(ledger_path, ledger)
         gc.collect()  # a trainer's reference cycles would keep its weights on the GPU
 

@@ -1,8 +1,8 @@
 """The `slotwise` command. A subcommand is imported only when it runs, so that help is instant."""
 
 import argparse
-from collections.abc import Callable
 from importlib import import_module
+from types import ModuleType
 
 from slotwise.errors import choose, run_command
 
@@ -16,10 +16,10 @@ COMMANDS = {
 }
 
 
-def command(name: str) -> Callable[[list[str]], object]:
-    """The `main` function of a subcommand."""
+def command(name: str) -> ModuleType:
+    """A subcommand's module, which has a `main`."""
     module, _ = choose("command", name, COMMANDS)
-    return import_module(f"slotwise.{module}").main
+    return import_module(f"slotwise.{module}")
 
 
 def dispatch(argv: list[str]) -> None:
@@ -31,7 +31,7 @@ def dispatch(argv: list[str]) -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("COMMAND", help="one of the commands below")
-    command(parser.parse_args(argv[:1]).COMMAND)(argv[1:])
+    command(parser.parse_args(argv[:1]).COMMAND).main(argv[1:])
 
 
 def main() -> None:

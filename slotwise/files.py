@@ -60,8 +60,10 @@ def read_rows(path: Path) -> list[Row]:
         case ".json":
             rows = read_json(path)
         case ".csv":
-            table = csv.DictReader(io.StringIO(read_text(path)))
-            rows = [row for row in table if any(row.values())]
+            text = read_text(path)
+            delimiter = max(",;\t", key=text.partition("\n")[0].count)  # spreadsheets save all three
+            table = csv.DictReader(io.StringIO(text), delimiter=delimiter)
+            rows = [row for row in table if any(str(value or "").strip() for value in row.values())]
         case ".parquet":
             import pyarrow.parquet
 

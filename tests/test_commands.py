@@ -9,13 +9,10 @@ from conftest import ROOT, cli, read_jsonl, write_jsonl
 from filelock import FileLock
 
 from slotwise import InputError
-from slotwise.data_builders.thoughts import ThoughtsSettings
-from slotwise.inference.evaluate import EvalSettings, wilson_interval
+from slotwise.inference.evaluate import wilson_interval
 from slotwise.inference.report import printable, read_evaluations
-from slotwise.inference.settings import parse_with_method
 from slotwise.recipes.runner import read_recipe, shipped_recipes
-from slotwise.settings import as_flags, parse
-from slotwise.train.sft import SETTINGS
+from slotwise.train.objectives import Objective
 
 SHRINK = {
     "thoughts": {"limit": 6},
@@ -34,18 +31,7 @@ def write_recipe(path, stages):
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
-def test_shipped_recipe_has_valid_settings(name):
-    _, stages = read_recipe(name)
-    parsers = {
-        "thoughts": lambda flags: parse("thoughts", [ThoughtsSettings], flags),
-        "sft": lambda flags: parse("sft", SETTINGS, [*flags, "--use_cpu"]),
-        "eval": lambda flags: parse_with_method("eval", EvalSettings, flags),
-    }
-    assert all(parsers[stage.command](as_flags(stage.settings)) for stage in stages)
-
-
-@pytest.mark.parametrize("name", ["game24/demo", "sudoku/demo"])
-def test_demo_recipe_runs_in_miniature_and_a_second_run_does_nothing(name, tmp_path, capsys):
+def test_shipped_recipe_runs_in_miniature_and_a_second_run_does_nothing(name, tmp_path, capsys):
     _, stages = read_recipe(name)
     small = {
         stage.name: {"command": stage.command} | stage.settings | SHRINK[stage.command] for stage in stages
@@ -64,8 +50,8 @@ def test_demo_recipe_runs_in_miniature_and_a_second_run_does_nothing(name, tmp_p
 
 def test_recipe_goes_on_after_a_failure_but_not_with_changed_settings(tmp_path):
     first = {"command": "thoughts", "task": "game24", "limit": 1}
-    recipe = write_recipe(tmp_path / "r.yaml", {"a": first, "b": first | {"task": "game42"}})
-    with pytest.raises(InputError, match=r"stage b: unknown task 'game42'"):
+    recipe = write_recipe(tmp_path / "r.yaml", {"a": first, "b": first | {"data": "absent.txt"}})
+    with pytest.raises(InputError, match=r"stage b: absent.txt"):
         cli("run", recipe, "--output_dir", tmp_path)
     made = (tmp_path / "a.jsonl").stat().st_mtime_ns
 
@@ -77,6 +63,37 @@ def test_recipe_goes_on_after_a_failure_but_not_with_changed_settings(tmp_path):
         cli("run", write_recipe(recipe, {"a": first | {"limit": 2}}), "--output_dir", tmp_path)
     with FileLock(tmp_path / ".run.lock"), pytest.raises(InputError, match="another `slotwise run`"):
         cli("run", recipe, "--output_dir", tmp_path)
+
+
+def test_recipe_is_checked_whole_before_any_stage_runs(tmp_path):
+    first = {"command": "thoughts", "task": "game24", "limit": 1}
+    recipe = write_recipe(tmp_path / "r.yaml", {"a": first, "b": first | {"limmit": 1}})
+    with pytest.raises(InputError, match="stage b: unknown setting 'limmit'; did you mean 'limit'"):
+        cli("run", recipe, "--output_dir", tmp_path)
+    assert not (tmp_path / "a.jsonl").exists()
+
+
+def test_recipe_resumes_its_own_training_and_no_other(checkpoints, records, tmp_path, monkeypatch):
+    tune = {"command": "sft", "model_name_or_path": str(checkpoints["llada"]), "dataset_name": str(records)}
+    tune |= {"max_steps": 4, "save_steps": 2, "use_cpu": True}
+    recipe, steps, loss = write_recipe(tmp_path / "r.yaml", {"tune": tune}), [], Objective.loss
+
+    def interrupted_once(*args, **kwargs):
+        steps.append(1)
+        if len(steps) == 3:
+            raise KeyboardInterrupt
+        return loss(*args, **kwargs)
+
+    monkeypatch.setattr(Objective, "loss", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        cli("run", recipe, "--output_dir", tmp_path)
+    cli("run", recipe, "--output_dir", tmp_path)
+    assert len(steps) == 3 + 2
+
+    (tmp_path / "stages.json").unlink()
+    for _ in range(2):
+        with pytest.raises(InputError, match="already holds"):
+            cli("run", recipe, "--output_dir", tmp_path)
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 import slotwise
 from slotwise import InputError
-from slotwise.settings import as_flags, parse
-from slotwise.train.sft import SETTINGS, prepare
+from slotwise.settings import as_flags
+from slotwise.train.sft import prepare, read_settings
 
 # With plain SGD, a wrongly scaled gradient shows in the weights; Adam and clipping would hide it.
 SGD = {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.01, "lora_dropout": 0, "max_steps": 2}
@@ -50,7 +50,7 @@ def logged(folder, key):
 
 
 def test_lora_moves_every_block_linear_and_reloads_exactly(flags, checkpoints, family, tmp_path):
-    trainer = prepare(*parse("sft", SETTINGS, flags(checkpoints[family], learning_rate=0.01)))
+    trainer = prepare(*read_settings(flags(checkpoints[family], learning_rate=0.01)))
     before = {name: parameter.clone() for name, parameter in trainer.model.named_parameters()}
     trainer.train()
     trainer.save_model()
@@ -87,7 +87,7 @@ def test_validation_loss_falls_and_its_problems_are_not_trained_on(sft, checkpoi
 def test_validation_loss_does_not_depend_on_the_batch_size(flags, checkpoints, family, records):
     def loss(size):
         argv = flags(checkpoints[family], eval_dataset_name=records, per_device_eval_batch_size=size)
-        return prepare(*parse("sft", SETTINGS, argv)).evaluate()["eval_loss"]
+        return prepare(*read_settings(argv)).evaluate()["eval_loss"]
 
     assert loss(5) == pytest.approx(loss(24), rel=1e-4)
 
@@ -158,7 +158,7 @@ def test_resuming_passes_over_a_half_saved_checkpoint_and_ends_the_same(sft, che
 
 
 def test_fully_tuned_model_reloads_as_its_family(flags, checkpoints, family, tmp_path):
-    trainer = prepare(*parse("sft", SETTINGS, flags(checkpoints[family], use_peft=False)))
+    trainer = prepare(*read_settings(flags(checkpoints[family], use_peft=False)))
     trainer.train()
     trainer.save_model()
     loaded = slotwise.load(tmp_path / "out", device="cpu")
@@ -190,9 +190,7 @@ def test_model_from_scratch_writes_what_it_learnt(scratch_model, method):
 def test_autoregressive_model_becomes_a_diffusion_model_with_a_new_mask_token(
     flags, checkpoints, tmp_path, style
 ):
-    trainer = prepare(
-        *parse("sft", SETTINGS, flags(checkpoints["autoregressive"], family=style, learning_rate=0.01))
-    )
+    trainer = prepare(*read_settings(flags(checkpoints["autoregressive"], family=style, learning_rate=0.01)))
     trainer.train()
     trainer.save_model()
     trainer.model.eval()

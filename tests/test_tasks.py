@@ -183,4 +183,5 @@ def test_sudoku_grading(output, correct, answered):
 
 def test_problem_ids_ignore_spelling():
     assert GAME24.problem_id("8, 3, 8, 3") == GAME24.problem_id("3 3 8 8") != GAME24.problem_id("3 3 8 9")
+    assert GSM8K.problem_id("Zoe\u0308\u2019s\u00a0pens") == GSM8K.problem_id(" zo\u00eb's pens")
     assert SUDOKU.problem_id("1...\n...2\n4..3\n....") == SUDOKU.problem_id("1000000240030000")

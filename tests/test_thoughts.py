@@ -52,12 +52,12 @@ def test_other_kinds_of_record(build):
     }
     assert len(labels) == len(verdicts)
     assert {numbers for numbers, label in labels.items() if label == "Yes" and " " not in numbers} == {"24"}
-    (answer,) = build("sudoku", "--limit", 1, "--unit", "answer")
+    (answer,) = build("sudoku", "--limit", 1)
     assert get_task("sudoku").grade(Problem(answer["problem"]), *targets([answer])).correct
 
 
 def test_excluded_problems_are_matched_whatever_their_spelling(build, tmp_path):
-    (tmp_path / "in.csv").write_bytes(b"\xef\xbb\xbfPUZZLES\r\n3 3 8 8\r\n\r\n1 5 5 5\r\n")
+    (tmp_path / "in.csv").write_bytes(b"\xef\xbb\xbfPUZZLES;Note\r\n3 3 8 8;a\r\n ;\r\n1 5 5 5;b,c\r\n")
     exclude = write_jsonl(tmp_path / "test.jsonl", [{"Puzzles": "8 3 8 3"}])
     assert {
         row["problem"] for row in build("game24", "--data", tmp_path / "in.csv", "--exclude", exclude)

@@ -16,7 +16,13 @@ _NOT_SUPPORTED = (
     {field.name for field in dataclasses.fields(SFTConfig)}
     - {field.name for field in dataclasses.fields(TrainingArguments)}
     - {"max_length", "model_init_kwargs"}
-) | {"attn_implementation", "label_smoothing_factor", "lora_target_parameters", "use_liger_kernel"}
+) | {
+    "attn_implementation",
+    "label_smoothing_factor",
+    "lora_target_parameters",
+    "push_to_hub",
+    "use_liger_kernel",
+}
 
 
 def _refuse_unsupported(settings: object) -> None:

@@ -5,12 +5,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from peft import get_peft_model
 from transformers import set_seed
 from trl import get_peft_config, get_quantization_config
 
 from slotwise.errors import InputError, choose, run_command
 from slotwise.files import write_json
+from slotwise.models.adapters import new_adapter
 from slotwise.models.families import FAMILIES
 from slotwise.models.loading import Checkpoint
 from slotwise.models.model import Model
@@ -22,11 +22,13 @@ from slotwise.train.scratch import new_checkpoint
 from slotwise.train.settings import DataSettings, ModelSettings, TrainSettings
 from slotwise.train.trainer import ObjectiveTrainer
 
-SETTINGS = [DataSettings, ModelSettings, TrainSettings]
+
+def read_settings(argv: list[str]) -> list[Any]:
+    return parse("sft", [DataSettings, ModelSettings, TrainSettings], argv)
 
 
 def main(argv: list[str]) -> None:
-    data, source, args = parse("sft", SETTINGS, argv)
+    data, source, args = read_settings(argv)
     resume_from = _resume_point(args)
     trainer = prepare(data, source, args)
     args.distributed_state.wait_for_everyone()  # each has seen the folder as it was
@@ -147,16 +149,8 @@ def _load_for_training(checkpoint: Checkpoint, source: ModelSettings, args: Trai
         source.dtype = "bfloat16" if source.use_peft and args.bf16 else "float32"
     model = checkpoint.load(source.dtype, args.device, get_quantization_config(source))
     if source.use_peft:
-        lora: Any = get_peft_config(source)
-        if not isinstance(lora.target_modules, str):  # PEFT is content if any one name matches
-            names = [f".{name}" for name, _ in model.network.named_modules()]
-            for target in lora.target_modules:
-                if not any(name.endswith(f".{target}") for name in names):
-                    raise InputError(
-                        f"no module is called {target!r}; lora_target_modules takes Llama's names"
-                    )
         model.network.name_or_path = checkpoint.card.base_model  # PEFT records it; not the cache folder
-        model.network = get_peft_model(model.network, lora)
+        model.network = new_adapter(model.network, get_peft_config(source), autocast=args.bf16 or args.fp16)
     return model
 
 

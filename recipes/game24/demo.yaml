@@ -34,6 +34,7 @@ stages:
     <<: *small_training
     model_name_or_path: $output_dir/base
     dataset_name: $output_dir/thoughts.jsonl
+    width: 11
     lora_r: 32
     lora_dropout: 0
     max_steps: 1900
@@ -54,7 +55,6 @@ stages:
   think_without_adapter: &think
     command: eval
     task: game24
-    split: validation
     model_name_or_path: $output_dir/base
     method: think
     evaluator: $output_dir/evaluator

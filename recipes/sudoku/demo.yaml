@@ -5,7 +5,6 @@ stages:
   answers:
     command: thoughts
     task: sudoku
-    unit: answer
     limit: 8000
   model:
     command: sft
@@ -31,7 +30,7 @@ stages:
   sequential: &slots
     command: eval
     task: sudoku
-    split: validation
+    task_kwargs: {clues: 12}  # harder than the training puzzles, which have 14
     limit: 150
     model_name_or_path: $output_dir/model
     method: sequential

@@ -39,21 +39,22 @@ def load(
     The defaults are bfloat16 on a GPU if there is one, otherwise float32 on the CPU. `max_length`
     replaces the checkpoint's context length.
     """
-    folder = locate(model_name_or_path, revision)
-    if adapter is None and (folder / ADAPTER_CONFIG).exists():
-        adapter, card = folder, Card.find(folder)
-        base = card.base_model if card else read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
-        if not base:
-            raise InputError(f"the adapter in {folder} does not name its base model")
-        model_name_or_path, revision = base, card.revision if card else None
+    name = str(model_name_or_path)
     if adapter is None:
-        return Checkpoint.open(model_name_or_path, revision, max_length=max_length).load(dtype, device)
+        folder = locate(name, revision)
+        if not (folder / ADAPTER_CONFIG).exists():
+            return Checkpoint.open(name, revision, max_length=max_length).load(dtype, device)
+        adapter, revision = folder, None
+        if not (name := read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")):
+            raise InputError(f"the adapter in {folder} does not name its base model")
 
     adapter = locate(adapter)
     if not (adapter / ADAPTER_CONFIG).exists():
         raise InputError(f"{adapter} is not an adapter: it has no {ADAPTER_CONFIG}")
     card = Card.find(adapter)
-    checkpoint = Checkpoint.open(model_name_or_path, revision, card.family if card else None, max_length)
+    if card and card.base_model == name:
+        revision = revision or card.revision
+    checkpoint = Checkpoint.open(name, revision, card.family if card else None, max_length)
     model = checkpoint.load(dtype, device)
     model.network = attach_adapter(model.network, adapter, model.family).eval()
     model.card = card or model.card
@@ -73,12 +74,11 @@ def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
         ) from error
 
 
-def default_device() -> torch.device:
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
-        else torch.device("cpu")
-    )
+def _device(name: str | torch.device | None) -> torch.device:
+    try:
+        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (AssertionError, RuntimeError) as error:
+        raise InputError(f"cannot use the device {name}: {error}") from None
 
 
 @dataclass
@@ -150,7 +150,7 @@ class Checkpoint:
         device: str | torch.device | None = None,
         quantization_config: Any = None,
     ) -> Model:
-        device = default_device() if device is None else torch.device(device)
+        device = _device(device)
         if dtype in (None, "auto"):
             dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
         elif isinstance(dtype, str):

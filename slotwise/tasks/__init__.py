@@ -41,6 +41,7 @@ class ProblemSettings:
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "limit")
+        self.open_task()
 
     def open_task(self) -> Task:
         return get_task(self.task, **as_mapping("task_kwargs", self.task_kwargs))

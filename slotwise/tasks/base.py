@@ -5,6 +5,7 @@ Methods that take a `Problem` may use its reference answer or a solver.
 """
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +13,13 @@ from typing import ClassVar, Literal, NamedTuple
 
 from slotwise.errors import InputError
 from slotwise.files import Row, digest, read_rows
+from slotwise.models.card import Unit
 
 Split = Literal["train", "validation", "test"]
 Thoughts = tuple[str, ...]
 
 YES, NO = "Yes", "No"  # an evaluator's replies to `Task.question`
+_PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 
 
 class Problem(NamedTuple):
@@ -40,6 +43,7 @@ class Task:
     """A free question, with no data and no grader. A subclass's fields are its `task_kwargs`."""
 
     name: ClassVar[str] = "question"
+    unit: ClassVar[Unit] = "thought"  # of its records, unless another is asked for
     max_thoughts: ClassVar[int] = 16
     lists_moves: ClassVar[bool] = False  # whether `steps` also gives those that lead nowhere
     graded_by_rules: ClassVar[bool] = False  # whether `grade` works without a reference
@@ -54,7 +58,8 @@ class Task:
 
     def problem_id(self, statement: str) -> str:
         """The same for every spelling of a problem."""
-        return digest(" ".join(self.normalise(statement).casefold().split()))
+        text = unicodedata.normalize("NFKC", self.normalise(statement)).translate(_PLAIN_PUNCTUATION)
+        return digest(" ".join(text.casefold().split()))
 
     def prompt(self, statement: str) -> str:
         return statement

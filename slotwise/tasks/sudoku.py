@@ -23,6 +23,7 @@ PROBLEMS: dict[Split, int] = {"train": 20_000, "validation": 500, "test": 500}
 @dataclass(frozen=True)
 class Sudoku(Task):
     name = "sudoku"
+    unit = "answer"  # rows are best filled in any order
     max_thoughts = 9
     graded_by_rules = True
 
