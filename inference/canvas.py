@@ -1,14 +1,14 @@
 """How a half-written answer is shown to a model, which depends on the model's attention."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from slotwise.inference.queries import Prefix, Query, Row
 from slotwise.inference.scheduler import Program
 from slotwise.models.model import Model
 from slotwise.models.renderer import Tokens
 
-Written = Mapping[int, int]  # offset in the answer to token, in the order of writing
+Written = dict[int, int]  # offset in the answer to token, in the order of writing
 
 
 class Canvas(ABC):
@@ -46,6 +46,10 @@ class Canvas(ABC):
     def follow(self, written: Written, offsets: Sequence[int]) -> Row:
         """A row that predicts one or more of these places, which directly follow the token written last."""
 
+    def frontier(self, written: Written, offsets: Sequence[int], slot_size: int) -> tuple[Sequence[int], Row]:
+        """Those of the open places that the model was trained to predict next, and the row that does."""
+        return offsets, self.draft(written, offsets)
+
 
 class InPlace(Canvas):
     """`full` attention: the whole answer is present, with masks in its open places. No cache is exact."""
@@ -82,6 +86,18 @@ class FillOrder(Canvas):
 
     def follow(self, written: Written, offsets: Sequence[int]) -> Row:
         return self._row(written, (), [len(written) - 1])  # a filled token predicts its successor
+
+    def frontier(self, written: Written, offsets: Sequence[int], slot_size: int) -> tuple[Sequence[int], Row]:
+        # Training shows no mask after part of a slot, so a begun slot goes on from its own last token.
+        end = min(
+            (place for place, token in written.items() if token in self.model.stop_ids), default=self.width
+        )
+        offsets = [offset for offset in offsets if offset < end]
+        if written and (following := next(reversed(written)) + 1) % slot_size and following in offsets:
+            return [following], self.follow(written, [following])
+        starts = [index for index, offset in enumerate(offsets) if index == 0 or offset % slot_size == 0]
+        row = self._row(written, offsets[: starts[-1] + 1], [len(written) + index for index in starts])
+        return [offsets[index] for index in starts], row
 
     def _row(self, written: Written, masked: Sequence[int], scored: Sequence[int]) -> Row:
         tokens = (*written.values(), *[self.model.mask_id] * len(masked))

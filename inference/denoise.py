@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from random import Random
 from typing import Literal
 
-from slotwise.errors import require_at_least, require_choice, require_probability
+from slotwise.errors import InputError, require_at_least, require_choice, require_probability
 from slotwise.inference.canvas import Canvas
 from slotwise.inference.method import Method, Result
 from slotwise.inference.queries import Prediction, Query
 from slotwise.inference.scheduler import Program
+from slotwise.models.model import Model
 from slotwise.settings import setting
 
 Order = Literal["confidence", "left_to_right", "random"]
@@ -21,6 +22,7 @@ class Denoise(Method):
 
     steps: int | None = setting(None, "forward passes for the whole width; by default one per token")
     block_length: int = setting(32, "blocks of this many tokens are filled from left to right")
+    slot_size: int = setting(4, "under slots attention, a begun slot of this many tokens is finished first")
     temperature: float = setting(0.0, "0 takes the most probable token")
     order: Order = setting("confidence", "which of a pass's predictions are kept first")
     threshold: float | None = setting(None, "also keep every prediction at least this probable")
@@ -30,10 +32,17 @@ class Denoise(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(1, self, "steps", "block_length")
+        require_at_least(1, self, "steps", "block_length", "slot_size")
         require_at_least(0, self, "temperature")
         require_probability(self, "threshold")
         require_choice(self, "order", Order)
+
+    def check(self, model: Model, evaluator: Model | None) -> None:
+        super().check(model, evaluator)
+        if model.card.attention == "slots" and (self.steps or self.threshold is not None):
+            raise InputError(
+                f"under slots attention {self.name} writes one token a pass; drop steps and threshold"
+            )
 
     def fill(self, canvas: Canvas, rng: Random) -> Program[Result]:
         model = canvas.model
@@ -43,15 +52,14 @@ class Denoise(Method):
             open_places, end = list(block), block.stop  # `end` is the place of the first stop token
             steps_left = max(1, round((self.steps or canvas.width) * len(block) / canvas.width))
             while open_places and open_places[0] < end:
-                draws = [rng.random() for _ in open_places] if self.temperature else ()
-                (prediction,) = yield [
-                    Query(model, canvas.draft(written, open_places), self.temperature, draws)
-                ]
+                places, row = canvas.frontier(written, open_places, self.slot_size)
+                draws = [rng.random() for _ in places] if self.temperature else ()
+                (prediction,) = yield [Query(model, row, self.temperature, draws)]
                 quota = math.ceil(len(open_places) / steps_left)
                 for index in self._keep(prediction, quota, model.stop_ids, rng):
-                    written[open_places[index]] = token = prediction.tokens[index]
+                    written[places[index]] = token = prediction.tokens[index]
                     if token in model.stop_ids:
-                        end = min(end, open_places[index])
+                        end = min(end, places[index])
                 open_places = [place for place in open_places if place not in written]
                 steps_left -= 1
             if canvas.end_block(written):

@@ -1,6 +1,5 @@
 """The settings that `solve` and `eval` share."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ from slotwise.inference import METHODS, Think
 from slotwise.inference.generation import BATCH_SIZE
 from slotwise.models.loading import load
 from slotwise.models.model import Model
-from slotwise.settings import expand_config, parse, peek, setting
+from slotwise.settings import expand_config, names_of, parse, peek, setting
 
 DEFAULT_METHOD = "denoise"
 
@@ -64,10 +63,6 @@ def parse_with_method(prog: str, own: type, argv: Sequence[str], positional: str
     method = choose("method", peek(argv, "method")[0] or DEFAULT_METHOD, METHODS)
     flags = {flag[2:].partition("=")[0] for flag in argv if flag.startswith("--")}
     for other in METHODS.values():
-        if foreign := flags & (_names(other) - _names(method)):
+        if foreign := flags & (names_of(other) - names_of(method)):
             raise InputError(f"{min(foreign)} is a setting of {other.name}, not of {method.name}")
     return parse(prog, [own, InferenceSettings, method], argv, positional)
-
-
-def _names(settings: type) -> set[str]:
-    return {field.name for field in dataclasses.fields(settings)}

@@ -48,6 +48,10 @@ def as_flags(settings: Mapping[str, Any]) -> list[str]:
     return flags
 
 
+def names_of(settings: type) -> set[str]:
+    return {field.name for field in dataclasses.fields(settings)}
+
+
 def changed(settings: Any) -> dict[str, Any]:
     """The fields of a dataclass that differ from their defaults."""
     values = ((field, getattr(settings, field.name)) for field in dataclasses.fields(settings))

@@ -17,7 +17,7 @@ from slotwise.tasks import Task, get_task
 PROMPTS = [[5, 17, 99], [3, 140, 8, 61, 12, 77, 200], [9], [44, 45, 46, 47, 48]]
 METHODS = [
     Denoise(max_new_tokens=14, block_length=8),
-    Denoise(max_new_tokens=12, steps=5, temperature=1.5, order="random"),
+    Denoise(max_new_tokens=12, temperature=1.5, order="random"),
     Sequential(max_new_tokens=14, slot_size=3, slots_per_block=2),
     Confidence(max_new_tokens=12, token_threshold=0.5),
     MCTS(max_new_tokens=14, slot_size=2, simulations=12, exploration=1),
@@ -76,6 +76,15 @@ def test_results_do_not_depend_on_batching_or_order(model, method):
     assert generate(model, PROMPTS[::-1], method, batch_size=1, batch_tokens=1)[::-1] == together
     assert generate(model, PROMPTS, method, batch_size=3, batch_tokens=100) == together
     assert all(model.mask_id not in result.token_ids and result.forward_tokens for result in together)
+
+
+def test_denoise_writes_refusions_slots_as_it_was_trained_to(checkpoints):
+    model = slotwise.load(checkpoints["refusion"], device="cpu")
+    by_token = generate(model, PROMPTS, Denoise(max_new_tokens=18, order="left_to_right"))
+    by_slot = generate(model, PROMPTS, Sequential(max_new_tokens=18))
+    assert [result.token_ids for result in by_token] == [result.token_ids for result in by_slot]
+    with pytest.raises(InputError, match="one token a pass"):
+        generate(model, PROMPTS, Denoise(steps=4))
 
 
 def test_mcts_evaluates_each_state_once_and_its_slots_together(model, monkeypatch):

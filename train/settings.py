@@ -9,14 +9,10 @@ from trl import ModelConfig, SFTConfig
 
 from slotwise.errors import InputError, require_at_least
 from slotwise.models.families import FAMILIES
-from slotwise.settings import required, setting
+from slotwise.settings import names_of, required, setting
 
 # Settings that the trainer would otherwise accept and ignore, or apply to a loss that they do not fit.
-_NOT_SUPPORTED = (
-    {field.name for field in dataclasses.fields(SFTConfig)}
-    - {field.name for field in dataclasses.fields(TrainingArguments)}
-    - {"max_length", "model_init_kwargs"}
-) | {
+_NOT_SUPPORTED = (names_of(SFTConfig) - names_of(TrainingArguments) - {"max_length", "model_init_kwargs"}) | {
     "attn_implementation",
     "label_smoothing_factor",
     "lora_target_parameters",

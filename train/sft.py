@@ -14,7 +14,7 @@ from slotwise.models.adapters import new_adapter
 from slotwise.models.families import FAMILIES
 from slotwise.models.loading import Checkpoint
 from slotwise.models.model import Model
-from slotwise.settings import as_mapping, library_versions, parse
+from slotwise.settings import as_mapping, library_versions, names_of, parse
 from slotwise.train.batching import Batcher
 from slotwise.train.objectives import OBJECTIVES, Objective
 from slotwise.train.records import Example, Record, hold_out, load_records, tokenize
@@ -121,7 +121,7 @@ def _objective(checkpoint: Checkpoint, args: TrainSettings) -> Objective:
     family = FAMILIES[checkpoint.card.family]
     objective = OBJECTIVES[family.objective]
     options = {name: value for name in ("cart_p", "slot_sizes") if (value := getattr(args, name))}
-    if foreign := options.keys() - {field.name for field in dataclasses.fields(objective)}:
+    if foreign := options.keys() - names_of(objective):
         raise InputError(f"{min(foreign)} is not a setting of the {family.name} objective")
     return objective(checkpoint.mask_id, **options)
 
