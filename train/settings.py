@@ -88,6 +88,7 @@ class TrainSettings(SFTConfig):
     )
     use_cpu: bool = setting(False, "train on the CPU even if there is a GPU")
     bf16: bool | None = setting(None, "mixed precision; by default on for a GPU")
+    ddp_find_unused_parameters: bool = setting(False, "every trained parameter takes part in every step")
     use_muon: bool = setting(False, "optimise the blocks' matrices with Muon, which suits small models")
     cart_p: float | None = setting(None, "Dream only: weigh masks by CART with this p; its authors use 0.1")
     slot_sizes: list[int] | None = setting(

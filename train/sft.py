@@ -1,5 +1,6 @@
 """`accelerate launch train/sft.py` or `slotwise sft`: tune a model on records with its family's objective."""
 
+import atexit
 import dataclasses
 import sys
 from pathlib import Path
@@ -45,7 +46,10 @@ def main(argv: list[str]) -> None:
     trainer.save_state()
     trainer.save_model()
     trainer.accelerator.print(f"Saved the {'adapter' if source.use_peft else 'model'} to {args.output_dir}")
-    trainer.accelerator.end_training()
+    if args.world_size > 1:
+        args.distributed_state.wait_for_everyone()
+        # Not now: the trainer would hold the last reference, and freeing it there can deadlock on the GIL.
+        atexit.register(args.distributed_state.destroy_process_group)
 
 
 def prepare(data: DataSettings, source: ModelSettings, args: TrainSettings) -> ObjectiveTrainer:
