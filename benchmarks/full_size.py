@@ -88,9 +88,8 @@ def measure(family: str, peak: float) -> None:
     model.network.train()
     for case in ("train", "train_checkpointed"):
         train(model, prompts[:TRAIN_ROWS], 2)
-        report(
-            case, partial(train, model, prompts[:TRAIN_ROWS], TRAIN_STEPS), 4
-        )  # frozen weights: no gradient
+        # Forward, and backward to the inputs only: the weights are frozen.
+        report(case, partial(train, model, prompts[:TRAIN_ROWS], TRAIN_STEPS), 4)
         model.network.gradient_checkpointing_enable()
 
     model.network.eval().bfloat16()

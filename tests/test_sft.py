@@ -234,6 +234,15 @@ def test_bad_settings_are_named(sft, checkpoints, settings, message):
         sft(checkpoints["llada"], **settings)
 
 
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [({"hidden_sise": 8}, "did you mean 'hidden_size'"), ({"hidden_size": "big"}, "takes a number")],
+)
+def test_bad_shape_of_a_new_model_is_named(sft, shape, message):
+    with pytest.raises(InputError, match=message):
+        sft(None, from_scratch=True, family="llada", model_init_kwargs=shape)
+
+
 def test_rows_that_are_not_records_are_named(sft, checkpoints, tmp_path):
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b"}, {"question": "c"}])
     with pytest.raises(InputError, match=r"rows.jsonl, row 2: no 'prompt'"):

@@ -31,9 +31,15 @@ def new_checkpoint(
     family: Family, records: Sequence[Record], shape: Mapping[str, Any], max_length: int | None
 ) -> Checkpoint:
     """`shape` overrides keys of the stock config."""
-    known = {*SHAPE, *AutoConfig.for_model(family.model_type).to_dict()}
-    for key in shape.keys() - known:
-        raise unknown("key of model_init_kwargs", key, known)
+    defaults = AutoConfig.for_model(family.model_type).to_dict() | SHAPE
+    for key, value in shape.items():
+        if key not in defaults:
+            raise unknown("key of model_init_kwargs", key, defaults)
+        kinds = (int, float) if isinstance(defaults[key], float) else int
+        if key in SHAPE and not (isinstance(value, kinds) and value > 0):
+            raise InputError(
+                f"model_init_kwargs: {key} takes a number such as {defaults[key]}, not {value!r}"
+            )
     values = {**SHAPE, **shape}
     tokenizer = learn_tokenizer(records, values.pop("vocab_size"))
     heads = values["num_attention_heads"]

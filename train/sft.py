@@ -34,12 +34,10 @@ def main(argv: list[str]) -> None:
     trainer = prepare(data, source, args)
     args.distributed_state.wait_for_everyone()  # each has seen the folder as it was
     if args.should_save:
-        resolved = (
-            dataclasses.asdict(data) | dataclasses.asdict(source) | args.to_dict()
-        )  # which hides tokens
-        write_json(
-            Path(args.output_dir, "settings.json"), {"settings": resolved, "versions": library_versions()}
-        )
+        # `to_dict` hides the hub token.
+        resolved = dataclasses.asdict(data) | dataclasses.asdict(source) | args.to_dict()
+        record = {"settings": resolved, "versions": library_versions()}
+        write_json(Path(args.output_dir, "settings.json"), record)
     trainer.train(resume_from)
     if trainer.eval_dataset and args.eval_strategy == "no":
         trainer.evaluate()
