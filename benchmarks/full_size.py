@@ -72,7 +72,7 @@ def measure(family: str, peak: float) -> None:
     checkpoint.folder = None  # random weights
     model = checkpoint.load()
     block_weights = sum(p.numel() for p in model.network.get_decoder().layers.parameters())
-    model.network = new_adapter(model.network, LoraConfig(r=16, target_modules="all-linear"), autocast=True)
+    model.network = new_adapter(model.network, LoraConfig(r=16, target_modules="all-linear"))
     prompts = np.random.default_rng(0).integers(1000, 100_000, (32, PROMPT)).tolist()
 
     def report(case: str, work: Callable[[], int], flops_per_weight: int) -> None:
@@ -93,10 +93,11 @@ def measure(family: str, peak: float) -> None:
         model.network.gradient_checkpointing_enable()
 
     model.network.eval().bfloat16()
+    steps = 12 if model.card.attention == "full" else None  # ReFusion writes one token a pass
     decode(model, prompts[:2], slotwise.Denoise(max_new_tokens=4))
     report(
         "denoise_32_prompts",
-        partial(decode, model, prompts, slotwise.Denoise(max_new_tokens=WIDTH, steps=12)),
+        partial(decode, model, prompts, slotwise.Denoise(max_new_tokens=WIDTH, steps=steps)),
         2,
     )
     for method in (slotwise.Confidence(max_new_tokens=16), slotwise.MCTS(max_new_tokens=16)):

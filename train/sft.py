@@ -152,7 +152,7 @@ def _load_for_training(checkpoint: Checkpoint, source: ModelSettings, args: Trai
     model = checkpoint.load(source.dtype, args.device, get_quantization_config(source))
     if source.use_peft:
         model.network.name_or_path = checkpoint.card.base_model  # PEFT records it; not the cache folder
-        model.network = new_adapter(model.network, get_peft_config(source), autocast=args.bf16 or args.fp16)
+        model.network = new_adapter(model.network, get_peft_config(source))
     return model
 
 

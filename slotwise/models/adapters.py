@@ -12,7 +12,6 @@ from peft import (
     load_peft_weights,
     set_peft_model_state_dict,
 )
-from peft.tuners.lora import LoraLayer
 from peft.utils.other import get_pattern_key
 from safetensors import SafetensorError
 
@@ -24,19 +23,14 @@ _PREFIX = "base_model.model."
 _LORA_A = re.compile(rf"{re.escape(_PREFIX)}(.+)\.(?:lora_A\.weight|lora_embedding_A)")
 
 
-def new_adapter(network: Any, config: LoraConfig, autocast: bool) -> PeftModel:
+def new_adapter(network: Any, config: LoraConfig) -> PeftModel:
     """Wrap the network in an adapter to be trained."""
     if not isinstance(config.target_modules, str):  # PEFT is content if any one name matches
         names = [f".{name}" for name, _ in network.named_modules()]
         for target in config.target_modules:
             if not any(name.endswith(f".{target}") for name in names):
                 raise InputError(f"no module is called {target!r}; lora_target_modules takes Llama's names")
-    tuned = get_peft_model(network, config)
-    for module in tuned.modules():
-        if isinstance(module, LoraLayer):
-            # PEFT would copy every input to float32, only for autocast to copy it back.
-            module.cast_input_dtype_enabled = not autocast or config.use_dora
-    return tuned
+    return get_peft_model(network, config)
 
 
 def attach_adapter(network: Any, folder: Path, family: Family) -> PeftModel:
