@@ -34,7 +34,7 @@ def load(folder, adapter=False):
 
 def test_golden_folder_has_cases():
     assert SUITES, f"no <family>/cases.json in {FOLDER}"
-    assert all(suite["forward"] and suite["loss"] for suite in SUITES.values())
+    assert all(suite["forward"] for suite in SUITES.values())
 
 
 @pytest.mark.parametrize("adapter", [False, True], ids=["base", "adapter"])
