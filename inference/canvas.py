@@ -25,6 +25,11 @@ class Canvas(ABC):
     def blocks(self, length: int) -> list[range]:
         return [range(start, min(start + length, self.width)) for start in range(0, self.width, length)]
 
+    def end(self, written: Written) -> int:
+        """The place of the first stop token, or the width if there is none."""
+        stops = (place for place, token in written.items() if token in self.model.stop_ids)
+        return min(stops, default=self.width)
+
     @abstractmethod
     def begin_block(self) -> Program[None]:
         """Do the work that all of the next block's rows share."""
@@ -89,9 +94,7 @@ class FillOrder(Canvas):
 
     def frontier(self, written: Written, offsets: Sequence[int], slot_size: int) -> tuple[Sequence[int], Row]:
         # Training shows no mask after part of a slot, so a begun slot goes on from its own last token.
-        end = min(
-            (place for place, token in written.items() if token in self.model.stop_ids), default=self.width
-        )
+        end = self.end(written)
         offsets = [offset for offset in offsets if offset < end]
         if written and (following := next(reversed(written)) + 1) % slot_size and following in offsets:
             return [following], self.follow(written, [following])

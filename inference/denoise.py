@@ -49,17 +49,15 @@ class Denoise(Method):
         for block in canvas.blocks(self.block_length):
             yield from canvas.begin_block()
             written: dict[int, int] = {}
-            open_places, end = list(block), block.stop  # `end` is the place of the first stop token
+            open_places = list(block)
             steps_left = max(1, round((self.steps or canvas.width) * len(block) / canvas.width))
-            while open_places and open_places[0] < end:
+            while open_places and open_places[0] < canvas.end(written):
                 places, row = canvas.frontier(written, open_places, self.slot_size)
                 draws = [rng.random() for _ in places] if self.temperature else ()
                 (prediction,) = yield [Query(model, row, self.temperature, draws)]
                 quota = math.ceil(len(open_places) / steps_left)
                 for index in self._keep(prediction, quota, model.stop_ids, rng):
-                    written[places[index]] = token = prediction.tokens[index]
-                    if token in model.stop_ids:
-                        end = min(end, places[index])
+                    written[places[index]] = prediction.tokens[index]
                 open_places = [place for place in open_places if place not in written]
                 steps_left -= 1
             if canvas.end_block(written):

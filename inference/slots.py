@@ -35,9 +35,9 @@ class Block:
             for slot, tokens in state
             for place, token in zip(self.slots[slot], tokens, strict=False)
         }
-        stops = [place for place, token in written.items() if token in self.stop_ids]
-        if stops and isinstance(self.canvas, InPlace):  # as in training, EOS fills the rest
-            written = dict.fromkeys(range(min(stops), self.canvas.width), self.canvas.model.eos_id) | written
+        if isinstance(self.canvas, InPlace):  # as in training, EOS fills what follows a stop token
+            rest = range(self.canvas.end(written), self.canvas.width)
+            written = dict.fromkeys(rest, self.canvas.model.eos_id) | written
         return written
 
     def options(self, state: State) -> Program[list[Option]]:

@@ -47,10 +47,10 @@ def require_choice(settings: object, name: str, literal: object) -> None:
         raise unknown(name, str(value), get_args(literal))
 
 
-def run_command(main: Callable[[list[str]], object], argv: list[str] | None = None) -> None:
+def run_command(main: Callable[[list[str]], object]) -> None:
     """Run a command's `main`, turning a user's mistake into one line and a failing exit status."""
     try:
-        main(sys.argv[1:] if argv is None else argv)
+        main(sys.argv[1:])
     except (InputError, OSError) as error:
         sys.exit(f"slotwise: error: {error}")
     except KeyboardInterrupt:
