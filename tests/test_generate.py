@@ -155,6 +155,14 @@ def scripted(method, model, script):
         return stop.value, order
 
 
+def test_eos_fills_what_follows_a_stop_token_where_training_does(model):
+    block = Block(Canvas.new(model, (1,), 8), range(6), slot_size=2, token_threshold=None)
+    stop = model.renderer.end_of_turn
+    fill = dict.fromkeys(range(4, 8), model.eos_id) if model.card.attention == "full" else {}
+    assert block.written(((1, (7, stop)),)) == {2: 7, 3: stop} | fill
+    assert block.written(((1, (7, 9)),)) == {2: 7, 3: 9}
+
+
 def test_sure_eos_does_not_go_before_unsure_text(checkpoints):
     model = slotwise.load(checkpoints["llada"])
     script = [(10, 0.2), (11, 0.2), (12, 0.4), (13, 0.4), *[(model.eos_id, 0.99)] * 4]
