@@ -1,29 +1,42 @@
 """`slotwise thoughts`: build a task's training records."""
 
-import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 from typing import Any
 
 from tqdm import tqdm
 
+from slotwise.data_builders.chains import Chains
+from slotwise.data_builders.lengths import Lengths
+from slotwise.data_builders.records import (
+    answer_records,
+    comparison_records,
+    thought_records,
+    verdict_records,
+)
+from slotwise.data_builders.selection import BuilderSettings, Seen, describe, select
 from slotwise.errors import InputError, run_command
 from slotwise.files import Row, write_rows
 from slotwise.models.card import Unit
 from slotwise.settings import parse, required, setting
-from slotwise.tasks import Problem, ProblemSettings, Task
-from slotwise.tasks.base import NO, YES, Split, Thoughts
+from slotwise.tasks import Problem, Task
 
 
 @dataclass(kw_only=True)
-class ThoughtsSettings(ProblemSettings):
+class ThoughtsSettings(BuilderSettings):
     output: Path = required("the .jsonl or .parquet file to write")
-    split: Split = setting("train", "which problems; a --data file without splits is used whole")
     unit: Unit | None = setting(
         None, "the target: the next step, a whole solution, or an evaluator's reply; by default the task's"
+    )
+    chains: Path | None = setting(
+        None, "the output of `slotwise sample`, in place of the task's own solutions"
+    )
+    candidates: int | None = setting(
+        None, "with --unit verdict: ask for a choice among up to this many next steps, not for Yes or No"
     )
     any_move: bool = setting(
         False, "also keep legal steps that lead nowhere; such records teach the rules alone"
@@ -32,51 +45,43 @@ class ThoughtsSettings(ProblemSettings):
         None,
         "the share of records to keep at step 0, 1, ...; a search finds far more late steps than first ones",
     )
-    exclude: list[Path] = field(default_factory=list, metadata={"help": "files of problems to leave out"})
-    seed: int = setting(0, "decides which records step_shares keeps")
+    tokenizer: str | None = setting(None, "a model's folder or hub id, to count tokens exactly")
+    seed: int = setting(0, "decides which records step_shares keeps, and which candidates are shown")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        task = self.open_task()
+        self.unit = self.unit or task.unit
         if not all(0 <= share <= 1 for share in self.step_shares or ()):
             raise InputError(f"step_shares must lie between 0 and 1, not {self.step_shares}")
+        if self.candidates is not None and (self.unit != "verdict" or not 2 <= self.candidates <= 26):
+            raise InputError("candidates must be 2 to 26, and goes with --unit verdict")
+        if self.any_move and (self.unit != "thought" or self.chains or not task.lists_moves):
+            raise InputError("any_move applies only to thought records that come from a search")
+        if not self.chains and not (task.lists_moves if self.unit == "verdict" else task.has_solutions):
+            lacking = "search that lists wrong steps" if self.unit == "verdict" else "worked solutions"
+            raise InputError(
+                f"{task.name} has no {lacking}; run `slotwise sample`, and give its output as --chains"
+            )
+
+    def inputs(self) -> list[Path | None]:
+        return [*super().inputs(), self.chains]
 
 
-def build_records(
-    task: Task, problems: Iterable[Problem], unit: Unit, any_move: bool = False
+def _records(
+    settings: ThoughtsSettings, task: Task, source: Task | Chains, problem: Problem, asked: Seen
 ) -> Iterator[Row]:
-    if any_move and unit != "thought":
-        raise InputError("any_move applies to thought records only")
-    if (any_move or unit == "verdict") and not task.lists_moves:
-        raise InputError(f"{task.name} has no search that lists wrong steps, which these records need")
-    asked: set[str] = set()  # states recur between problems
-    for problem in problems:
-        prompt = task.prompt(problem.statement)
-        shared = {
-            "problem": problem.statement,
-            "problem_id": task.problem_id(problem.statement),
-            "task": task.name,
-            "unit": unit,
-        }
-        if unit == "answer":
-            for solution in task.solutions(problem):
-                yield _record(prompt, (), "\n".join(solution)) | shared
-        elif unit == "thought":
-            for earlier, thought, good in task.steps(problem):
-                if good or any_move:
-                    yield _record(prompt, earlier, thought) | shared
-        else:
-            for earlier, thought, good in task.steps(problem):
-                if (question := task.question(problem.statement, (*earlier, thought))) not in asked:
-                    asked.add(question)
-                    yield _record(question, (), YES if good else NO) | shared
-
-
-def _record(prompt: str, earlier: Thoughts, target: str) -> Row:
-    messages = [{"role": "user", "content": prompt}]
-    if earlier:  # an unfinished turn, which is how TRL reads a prompt that ends with the assistant
-        messages.append({"role": "assistant", "content": "\n".join(earlier) + "\n"})
-    completion = [{"role": "assistant", "content": target}]
-    return {"prompt": messages, "completion": completion, "thoughts": list(earlier), "step": len(earlier)}
+    statement = problem.statement
+    if settings.unit == "answer":
+        return answer_records(task, statement, source.solutions(problem))
+    if settings.unit == "thought":
+        return thought_records(
+            task, statement, (source.moves if settings.any_move else source.steps)(problem)
+        )
+    if settings.candidates:
+        rng = Random(f"{settings.seed} {statement}")
+        return comparison_records(task, statement, source.moves(problem), settings.candidates, rng)
+    return verdict_records(task, statement, source.moves(problem), asked.add)
 
 
 def read_settings(argv: list[str]) -> list[Any]:
@@ -85,33 +90,35 @@ def read_settings(argv: list[str]) -> list[Any]:
 
 def main(argv: list[str]) -> None:
     (settings,) = read_settings(argv)
-    if settings.output.resolve() in {path.resolve() for path in (settings.data, *settings.exclude) if path}:
-        raise InputError(f"the output would overwrite the input {settings.output}")
-    task = settings.open_task()
-    unit = settings.unit or task.unit
-    skipped = {task.problem_id(problem.statement) for path in settings.exclude for problem in task.read(path)}
-
-    def wanted(problem: Problem) -> bool:
-        """Neither excluded nor a repeat."""
-        new = (problem_id := task.problem_id(problem.statement)) not in skipped
-        skipped.add(problem_id)
-        return new
-
-    problems = itertools.islice(filter(wanted, task.problems(settings.split, settings.data)), settings.limit)
+    task, lengths = settings.open_task(), Lengths(settings.tokenizer)
     counts: Counter[str] = Counter()
+    left_out: Counter[str] = Counter()
+    problems = select(settings, task, left_out)
     rng, shares = Random(settings.seed), dict(enumerate(settings.step_shares or ()))
 
-    def counted() -> Iterator[Row]:
-        progress = tqdm(problems, "records", total=settings.limit, unit=" problems")
-        for record in build_records(task, progress, unit, settings.any_move):
-            if rng.random() < shares.get(record["step"], 1):
-                counts[record["problem_id"]] += 1
-                yield record
+    def rows(source: Task | Chains, asked: Seen) -> Iterator[Row]:
+        for problem in tqdm(problems, "records", total=settings.limit, unit=" problems"):
+            shared = {"problem": problem.statement, "problem_id": task.problem_id(problem.statement)}
+            shared |= {"task": task.name, "unit": settings.unit}
+            before = counts["records"]
+            for record in _records(settings, task, source, problem, asked):
+                if rng.random() < shares.get(record["step"], 1):
+                    counts["records"] += 1
+                    lengths.add(record)
+                    yield record | shared
+            if counts["records"] > before:
+                counts["problems"] += 1
+            else:
+                left_out["without a solution or a record"] += 1
         if not counts:
-            raise InputError("no records to write: every problem was excluded or has no solution")
+            raise InputError(f"no records to write; problems left out: {describe(left_out)}")
 
-    write_rows(settings.output, counted())
-    print(f"Wrote {counts.total():,} {unit} records from {len(counts):,} problems to {settings.output}")
+    with ExitStack() as stack:
+        source = stack.enter_context(closing(Chains(settings.chains))) if settings.chains else task
+        write_rows(settings.output, rows(source, stack.enter_context(closing(Seen()))))
+    records, used = counts["records"], counts["problems"]
+    print(f"Wrote {records:,} {settings.unit} records from {used:,} problems to {settings.output}")
+    print(f"Problems left out: {describe(left_out)}\n{lengths}")
 
 
 if __name__ == "__main__":

@@ -15,13 +15,14 @@ from tqdm import tqdm
 
 from slotwise.errors import InputError, run_command
 from slotwise.files import Row, write_rows
+from slotwise.grade import grade_all
 from slotwise.inference.generation import stream
 from slotwise.inference.method import Result
 from slotwise.inference.report import read_evaluations, results_table, rows_path, save_evaluation
 from slotwise.inference.settings import parse_with_method
 from slotwise.models.model import Model
 from slotwise.settings import as_flags, changed, library_versions, required, setting
-from slotwise.tasks import Problem, ProblemSettings, Task
+from slotwise.tasks import Grade, Problem, ProblemSettings, Task
 
 
 @dataclass(kw_only=True)
@@ -50,6 +51,7 @@ def main(argv: list[str]) -> None:
             f"{settings.output_dir} already has an evaluation called {name!r}; give another --name"
         )
     task = settings.open_task()
+    task.check_grader()
     offered = list(task.problems(settings.split, settings.data))
     settings.output_dir.mkdir(parents=True, exist_ok=True)
 
@@ -64,7 +66,10 @@ def main(argv: list[str]) -> None:
     by_index = dict(tqdm(results, name, total=len(problems), unit=" problems"))
     seconds = time.perf_counter() - start
 
-    rows = [_row(task, problem, by_index[index]) for index, problem in enumerate(problems)]
+    grades = grade_all(
+        task, ((problem, by_index[index].text or "") for index, problem in enumerate(problems))
+    )
+    rows = [_row(task, problems[index], by_index[index], grade) for index, grade in enumerate(grades)]
     write_rows(rows_path(settings.output_dir, name), rows)
     resolved = (
         asdict(settings) | asdict(shared) | asdict(method) | {"dtype": model.dtype, "device": model.device}
@@ -73,7 +78,7 @@ def main(argv: list[str]) -> None:
         "seconds": round(seconds, 3),
         "trained_problems_left_out": len(offered) - len(unseen),
         "settings": json.loads(json.dumps(resolved, default=str)),
-        "solve_flags": as_flags({"task": task.name} | changed(shared) | changed(method)),
+        "solve_flags": as_flags({"task": settings.task} | changed(shared) | changed(method)),
         "versions": library_versions(),
     }
     save_evaluation(settings.output_dir, name, summary)
@@ -96,14 +101,14 @@ def _unseen(task: Task, problems: list[Problem], models: Sequence[Model | None])
     return unseen
 
 
-def _row(task: Task, problem: Problem, result: Result) -> Row:
-    grade = task.grade(problem, result.text or "")
+def _row(task: Task, problem: Problem, result: Result, grade: Grade) -> Row:
     return {
         "problem_id": task.problem_id(problem.statement),
         "problem": problem.statement,
         "output": result.text,
         "answer": grade.answer,
         "correct": grade.correct,
+        **grade.details,
         "finished": result.finished,
         "generated_tokens": len(result.token_ids),
         "forward_tokens": result.forward_tokens,

@@ -8,21 +8,20 @@ from slotwise.inference import generate
 from slotwise.inference.report import printable
 from slotwise.inference.settings import parse_with_method
 from slotwise.settings import setting
-from slotwise.tasks import TASKS, Problem, get_task
+from slotwise.tasks import TASK_HELP, Problem, get_task, load_task
 
 
 @dataclass(kw_only=True)
 class SolveSettings:
-    task: str | None = setting(
-        None, f"one of {', '.join(TASKS)}; by default the adapter's, or else a free question"
-    )
+    task: str | None = setting(None, f"{TASK_HELP}; by default the adapter's, or else a free question")
 
 
 def main(argv: list[str]) -> None:
     settings, shared, method, problem = parse_with_method("solve", SolveSettings, argv, "PROBLEM")
-    get_task(settings.task).normalise(problem)  # fail before the weights load
+    task = load_task(settings.task)
+    task.normalise(problem)  # fail before the weights load
     model, evaluator = shared.load_models()
-    task = get_task(settings.task or model.card.task)
+    task = task if settings.task else get_task(model.card.task)
     (result,) = generate(
         model, [problem], method, task=task, evaluator=evaluator, batch_tokens=shared.batch_tokens
     )

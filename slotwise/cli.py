@@ -9,9 +9,11 @@ from slotwise.errors import choose, run_command
 COMMANDS = {
     "run": ("recipes.runner", "run every stage of a recipe"),
     "thoughts": ("data_builders.thoughts", "build training records for a task"),
+    "sample": ("data_builders.sample", "sample and grade chains from a teacher, to build records from"),
     "sft": ("train.sft", "fine-tune a model on records"),
     "solve": ("inference.solve", "solve one problem"),
     "eval": ("inference.evaluate", "score a method on a task"),
+    "grade": ("grade", "grade outputs from anywhere"),
     "report": ("inference.report", "print the results of runs"),
 }
 

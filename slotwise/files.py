@@ -1,15 +1,16 @@
 """Reading tables and settings, and writing files that are either whole or absent."""
 
 import csv
+import gzip
 import hashlib
-import io
 import itertools
 import json
 import os
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import yaml
 
@@ -23,11 +24,21 @@ def digest(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
-def read_text(path: Path) -> str:
+@contextmanager
+def _open_text(path: Path) -> Iterator[TextIO]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            yield file
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8 ({error.reason})") from None
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise InputError(f"{path} is not a whole gzip file: {error}") from None
+
+
+def read_text(path: Path) -> str:
+    with _open_text(path) as file:
+        return file.read()
 
 
 def _parse_json(text: str, where: object) -> Any:
@@ -52,41 +63,87 @@ def read_yaml(path: Path) -> Row:
 
 
 def read_rows(path: Path) -> list[Row]:
-    """The rows of a JSONL, JSON, CSV or Parquet file."""
-    match path.suffix.lower():
-        case ".jsonl":
-            lines = enumerate(read_text(path).split("\n"), 1)
-            rows = [_parse_json(line, f"{path}, line {number}") for number, line in lines if line.strip()]
-        case ".json":
-            rows = read_json(path)
-        case ".csv":
-            text = read_text(path)
-            delimiter = max(",;\t", key=text.partition("\n")[0].count)  # spreadsheets save all three
-            table = csv.DictReader(io.StringIO(text), delimiter=delimiter)
-            rows = [row for row in table if any(str(value or "").strip() for value in row.values())]
-        case ".parquet":
-            import pyarrow.parquet
+    return list(stream_rows(path))
 
-            try:
-                rows = pyarrow.parquet.read_table(path).to_pylist()
-            except pyarrow.ArrowInvalid as error:
-                raise InputError(f"{path} is not valid Parquet: {error}") from None
-        case _:
-            raise InputError(f"{path}: expected a .jsonl, .json, .csv or .parquet file")
-    if not rows or not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
+
+def stream_rows(path: Path) -> Iterator[Row]:
+    """The rows of a table, one at a time."""
+    readers = {
+        ".jsonl": _jsonl,
+        ".json": _json,
+        ".csv": _csv,
+        ".tsv": _csv,
+        ".txt": _lines,
+        ".parquet": _parquet,
+    }
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix not in readers:
+        raise InputError(f"{path}: expected a .jsonl, .json, .csv, .tsv, .txt or .parquet file")
+    row = None
+    for row in readers[suffix](path):
+        if not isinstance(row, dict):
+            break
+        yield row
+    if not isinstance(row, dict):
         raise InputError(f"{path} must hold one or more rows of named fields")
-    return rows
 
 
-def read_hub_rows(name: str, config: str | None, split: str) -> list[Row]:
-    """The rows of a data set on the Hugging Face hub."""
+def _jsonl(path: Path) -> Iterator[Any]:
+    with _open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                yield _parse_json(line, f"{path}, line {number}")
+
+
+def _json(path: Path) -> Iterator[Any]:
+    """A list of rows, or an object that gives each row a name."""
+    rows = read_json(path)
+    return iter(rows.values() if isinstance(rows, dict) else rows if isinstance(rows, list) else ())
+
+
+def _csv(path: Path) -> Iterator[Row]:
+    csv.field_size_limit(2**30)
+    with _open_text(path) as file:
+        lines = itertools.dropwhile(lambda line: not line.strip(",;\t \n"), file)
+        header = next(lines, "")
+        delimiter = max(",;\t", key=header.count)  # spreadsheets save all three
+        table = csv.DictReader(itertools.chain([header], lines), delimiter=delimiter, strict=True)
+        try:
+            for row in table:
+                if any(map(str.strip, row.pop(None, ()))):
+                    raise csv.Error(f"it has more cells than the header, {header.strip()[:80]!r}")
+                if any((value or "").strip() for value in row.values()):
+                    yield row
+        except csv.Error as error:
+            raise InputError(f"{path}, line {table.reader.line_num} is not valid CSV: {error}") from None
+
+
+def _lines(path: Path) -> Iterator[Row]:
+    with _open_text(path) as file:
+        yield from ({"problem": line.strip()} for line in file if line.strip())
+
+
+def _parquet(path: Path) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    try:
+        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(1000):
+            yield from batch.to_pylist()
+    except pyarrow.ArrowInvalid as error:
+        raise InputError(f"{path} is not valid Parquet: {error}") from None
+
+
+def read_hub_rows(name: str, config: str | None, split: str) -> Iterable[Row]:
+    """The rows of a data set on the Hugging Face hub. They stay on disk until they are read."""
     import datasets
 
     try:
-        return datasets.load_dataset(name, config, split=split).to_list()
+        return datasets.load_dataset(name, config, split=split)
     except (OSError, ValueError) as error:
         raise InputError(
-            f"cannot load split {split!r} of {name!r} from the hub ({error}); give a file of its rows instead"
+            f"cannot load split {split!r} of {name!r} from the hub ({error}). If the set is gated, accept "
+            f"its terms at https://huggingface.co/datasets/{name} and run `hf auth login`. Without access "
+            "to the hub, give a file of its rows instead"
         ) from error
 
 

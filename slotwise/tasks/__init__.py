@@ -1,38 +1,92 @@
-"""Tasks by name."""
+"""Tasks by name, and the user's own from a file."""
 
 import dataclasses
+import runpy
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from slotwise.errors import InputError, choose, require_at_least, unknown
 from slotwise.settings import as_mapping, required, setting
-from slotwise.tasks.base import Problem, Split, Task
+from slotwise.tasks.arc import ARCChallenge
+from slotwise.tasks.base import Grade, Problem, Split, Task
 from slotwise.tasks.game24 import Game24
+from slotwise.tasks.gpqa import GPQADiamond
 from slotwise.tasks.gsm8k import GSM8K
+from slotwise.tasks.humaneval import HumanEval
+from slotwise.tasks.math500 import Math500
+from slotwise.tasks.mbpp import MBPP
 from slotwise.tasks.sudoku import Sudoku
+from slotwise.tasks.table import table_task
+from slotwise.tasks.trip_planning import TripPlanning
 
-TASKS: dict[str, type[Task]] = {task.name: task for task in (Game24, GSM8K, Sudoku)}
+TASKS: dict[str, type[Task]] = {
+    task.name: task
+    for task in (Game24, Sudoku, TripPlanning, GSM8K, Math500, MBPP, HumanEval, ARCChallenge, GPQADiamond)
+}
+TASK_HELP = f"one of {', '.join(TASKS)}, or a .yaml or .py file of your own"
+_FILE_SUFFIXES = (".yaml", ".yml", ".py")
 
 
 def get_task(name: str | None, **options: Any) -> Task:
-    """The named task, or the task of answering a free question."""
-    task = choose("task", name, TASKS) if name else Task
+    """The named task, or the task of answering a free question.
+
+    It opens no file, because a name may come from the card of somebody else's adapter.
+    """
+    if name and name.lower().endswith(_FILE_SUFFIXES):
+        raise InputError(f"the task {name} is defined in a file; give its path to --task, or to load_task")
+    return _with_options(choose("task", name, TASKS) if name else Task, options)
+
+
+def load_task(name_or_path: str | Path | None, **options: Any) -> Task:
+    """The named task, or the one in a YAML or Python file, which takes the file's name."""
+    path = Path(name_or_path or "")
+    if path.suffix.lower() not in _FILE_SUFFIXES:
+        return get_task(str(name_or_path or ""), **options)
+    task = _python_task(path) if path.suffix.lower() == ".py" else table_task(path)
+    task.name = path.name
+    return _with_options(task, options)
+
+
+def _python_task(path: Path) -> type[Task]:
+    module = "slotwise_user_task"
+    defined = runpy.run_path(str(path), run_name=module).values()
+    tasks = {c for c in defined if isinstance(c, type) and issubclass(c, Task) and c.__module__ == module}
+    if len(tasks) != 1:
+        raise InputError(f"{path} must define one subclass of slotwise.tasks.Task, not {len(tasks)}")
+    if (task := tasks.pop()).grade is Task.grade:
+        raise InputError(f"{path}: {task.__name__} needs a method grade(problem, output)")
+    return task
+
+
+def _with_options(task: type[Task], options: dict[str, Any]) -> Task:
     types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(task)}
     for option, value in options.items():
         if option not in types:
-            raise unknown(f"option of {name}", option, types)
-        if not isinstance(value, types[option]):
-            raise InputError(f"{value!r} is not a valid {option} for {name}")
+            raise unknown(f"option of {task.name}", option, types)
+        with suppress(TypeError):  # a user's annotation may be one that isinstance cannot check
+            if not isinstance(value, float | int if types[option] is float else types[option]):
+                raise InputError(f"{value!r} is not a valid {option} for {task.name}")
     return task(**options)
 
 
 @dataclass(kw_only=True)
-class ProblemSettings:
+class TaskSettings:
+    task: str = required(TASK_HELP)
+    task_kwargs: str | None = setting(None, "the task's options, such as '{max_number: 30}'")
+
+    def __post_init__(self) -> None:
+        self.open_task()
+
+    def open_task(self) -> Task:
+        return load_task(self.task, **as_mapping("task_kwargs", self.task_kwargs))
+
+
+@dataclass(kw_only=True)
+class ProblemSettings(TaskSettings):
     """Which problems a command works on."""
 
-    task: str = required(f"one of {', '.join(TASKS)}")
-    task_kwargs: str | None = setting(None, "the task's options, such as '{max_number: 30}'")
     data: Path | None = setting(
         None, "a JSONL, JSON, CSV or Parquet file to use in place of the task's own set"
     )
@@ -41,10 +95,7 @@ class ProblemSettings:
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "limit")
-        self.open_task()
-
-    def open_task(self) -> Task:
-        return get_task(self.task, **as_mapping("task_kwargs", self.task_kwargs))
+        super().__post_init__()
 
 
-__all__ = ["TASKS", "Problem", "ProblemSettings", "Task", "get_task"]
+__all__ = ["TASKS", "Grade", "Problem", "ProblemSettings", "Task", "TaskSettings", "get_task", "load_task"]

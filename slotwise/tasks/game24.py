@@ -5,35 +5,29 @@ import itertools
 import operator
 import random
 import re
+from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from slotwise.errors import InputError, require_at_least
-from slotwise.files import Row, read_rows
-from slotwise.tasks.base import (
-    NO,
-    YES,
-    Grade,
-    Problem,
-    Split,
-    Step,
-    Task,
-    Thoughts,
-    cell,
-    find_cell,
-    split_of,
-)
+from slotwise.errors import InputError
+from slotwise.files import Row, stream_rows
+from slotwise.tasks.answers import without_special_tokens
+from slotwise.tasks.base import NO, NO_ANSWER, YES, Grade, Problem, Split, Step, Task, Thoughts, split_of
+from slotwise.tasks.cells import cell, find_cell
+from slotwise.tasks.code import parse
 
 Number = int | Fraction  # whole values are ints, which are many times faster
 Numbers = tuple[Number, ...]  # ascending
 
 TARGET = 24
 CARDS = 13  # the classic game's highest number
+HIGHEST = 100  # of generated puzzles, of which there are then 4.4 million
 # The ranks that Tree of Thoughts tests on in its table of 1,362 puzzles, and the hundred before them.
 HELD_OUT_RANKS: dict[Split, range] = {"validation": range(801, 901), "test": range(901, 1001)}
 
@@ -42,7 +36,26 @@ _NUMBER = r"-?\d{1,12}(?:/[1-9]\d{0,11})?"
 _THOUGHT = re.compile(
     rf"({_NUMBER}) +([-+*/]) +({_NUMBER}) *= *({_NUMBER}) *\(left: *({_NUMBER}(?:,? +{_NUMBER})*) *\)"
 )
-_LONGEST_EXPRESSION = 200
+_LONGEST_LINE = 400  # that the grader reads
+
+# The grader also reads steps and expressions as chat models write them.
+_SIGNS = {
+    r"(?<=[\d)]) ?x ?(?=[\d(])|\\times|\\cdot|[\u00d7\u00b7]": " * ",
+    r"\\div|\u00f7": " / ",
+    r"[\u2212\u2013]": "-",
+    r"\\left|\\right|\\[()\[\], ]|[$`]|(?<![\d*])\*\*|\*\*(?![\d*]| [\d(])": "",
+    r"^\s*(?:\d[.)]|[-*]) +(?=[\w(])": "",  # a list's marker
+    r"\[": "(",
+    r"\]": ")",
+}
+_LOOSE_NUMBER = rf"-?\d{{1,12}}\.\d{{1,20}}|{_NUMBER}"
+_OPERAND = rf"\(?({_LOOSE_NUMBER})\)?"
+_LOOSE_STEP = re.compile(
+    rf"(?:[^=]*: *)?{_OPERAND} *([-+*/]) *{_OPERAND} *= *{_OPERAND}\.?"
+    r"(?: *\((?i:left|remaining):?([^)]*)\).*)?"
+)
+# Signs that the game forbids are part of an expression, so that they spoil it.
+_EXPRESSION = re.compile(r"(?:[a-z]+(?=\())?[\d(](?:[-+*/()\d ^!%]|\.\d|sqrt)*")
 
 
 class Move(NamedTuple):
@@ -74,6 +87,7 @@ class Move(NamedTuple):
 class Game24(Task):
     name = "game24"
     max_thoughts = 3
+    generated = True
     lists_moves = True
     graded_by_rules = True
 
@@ -81,7 +95,8 @@ class Game24(Task):
     whole_numbers: bool = False  # leave out steps to fractions and negative numbers
 
     def __post_init__(self) -> None:
-        require_at_least(1, self, "max_number")
+        if not 1 <= self.max_number <= HIGHEST:
+            raise InputError(f"max_number must be 1 to {HIGHEST}, not {self.max_number}")
 
     def normalise(self, statement: str) -> str:
         return _spell(_puzzle(statement))
@@ -110,60 +125,60 @@ class Game24(Task):
             f"Numbers: {_spell(numbers)}"
         )
 
-    def problems(self, split: Split, data: Path | None = None) -> Iterable[Problem]:
-        if data is None:
-            return self.own_problems(split)
-        rows = read_rows(data)
-        problems = self.parse_rows(rows, data)
-        ranks = [find_cell(row, "Rank") for row in rows]
+    def read(self, path: Path) -> Iterator[Problem]:
         splits = {str(rank): name for name, held_out in HELD_OUT_RANKS.items() for rank in held_out}
-        if not splits.keys() <= set(ranks):  # not the published table
-            return problems
-        return [
-            p for p, rank in zip(problems, ranks, strict=True) if splits.get(rank or "", "train") == split
-        ]
+        if splits.keys() - (find_cell(row, "Rank") for row in stream_rows(path)):  # not the published table
+            return super().read(path)
+        return (
+            problem._replace(split=splits.get(find_cell(row, "Rank") or "", "train"))
+            for problem, row in zip(super().read(path), stream_rows(path), strict=True)
+        )
 
     def own_problems(self, split: Split) -> Iterator[Problem]:
         highest = self.max_number if split == "train" else CARDS
-        puzzles = list(itertools.combinations_with_replacement(range(1, highest + 1), 4))
+        sets = itertools.combinations_with_replacement(range(1, highest + 1), 4)
+        puzzles = array("L", (int.from_bytes(numbers) for numbers in sets))  # a tenth of the size of tuples
         random.Random(0).shuffle(puzzles)  # so that a limit takes a fair sample
-        for numbers in puzzles:
-            statement = _spell(numbers)
+        for puzzle in puzzles:
+            statement = _spell(numbers := tuple(puzzle.to_bytes(4)))
             own = split_of(self.problem_id(statement)) if numbers[-1] <= CARDS else "train"
             if own == split and _solvable(numbers, whole=False):
                 yield Problem(statement)
 
     def parse_row(self, row: Row) -> Problem:
-        return Problem(self.normalise(cell(row, "Puzzles", "puzzle", "problem")))
+        return Problem(cell(row, "Puzzles", "puzzle", "problem"))
+
+    def split(self, statement: str, text: str) -> Thoughts:
+        return tuple(map(str, _written_moves(_puzzle(statement), _plain_lines(text))))
 
     def solutions(self, problem: Problem) -> Iterator[Thoughts]:
-        for earlier, thought, good in self.steps(problem):
-            if good and len(earlier) == self.max_thoughts - 1:
+        for earlier, thought, _ in self.steps(problem):
+            if len(earlier) == self.max_thoughts - 1:
                 yield (*earlier, thought)
 
     def steps(self, problem: Problem) -> Iterator[Step]:
-        """Every legal step from every chain that can still reach 24."""
+        return self._explore(_puzzle(problem.statement), (), dead_ends=False)
 
-        def explore(numbers: Numbers, earlier: Thoughts) -> Iterator[Step]:
-            for thought, left, good in _judged_moves(numbers, self.whole_numbers):
-                yield Step(earlier, thought, good)
-                if good:
-                    yield from explore(left, (*earlier, thought))
+    def moves(self, problem: Problem) -> Iterator[Step]:
+        return self._explore(_puzzle(problem.statement), (), dead_ends=True)
 
-        return explore(_puzzle(problem.statement), ())
+    def _explore(self, numbers: Numbers, earlier: Thoughts, dead_ends: bool) -> Iterator[Step]:
+        for thought, left, good in _judged_moves(numbers, self.whole_numbers, dead_ends):
+            yield Step(earlier, thought, good)
+            if good:
+                yield from self._explore(left, (*earlier, thought), dead_ends)
 
     def grade(self, problem: Problem, output: str) -> Grade:
-        """A closing expression decides if there is one; otherwise the chain of steps does."""
-        lines = [line.strip() for line in output.splitlines() if line.strip()]
-        if lines and not Move.parse(lines[-1]):
-            expression = lines[-1].rpartition(":")[2].partition("=")[0].strip()
-            if evaluated := _evaluate(expression):
-                return Grade(evaluated == (TARGET, _puzzle(problem.statement)), expression)
-        chain = tuple(line for line in lines if Move.parse(line))
-        if not chain:
-            return Grade(False, None)
-        legal = all(self.legal(problem.statement, chain[: end + 1]) for end in range(len(chain)))
-        return Grade(legal and _claimed(problem.statement, chain) == (TARGET,), "\n".join(chain))
+        """A final expression decides if there is one; otherwise the chain of steps does."""
+        puzzle, lines = _puzzle(problem.statement), _plain_lines(output)
+        moves = _written_moves(puzzle, lines)
+        held = [puzzle, *(move.left for move in moves)]
+        details = {"steps_valid": bool(moves) and all(map(Move.follows, moves, held))}
+        if expression := _final_expression(lines):
+            return Grade(_evaluate(expression) == (TARGET, puzzle), expression, details)
+        if not moves:
+            return NO_ANSWER._replace(details=details)
+        return Grade(details["steps_valid"] and held[-1] == (TARGET,), "\n".join(map(str, moves)), details)
 
 
 def _spell(numbers: Numbers) -> str:
@@ -175,7 +190,7 @@ def _simplify(value: Number) -> Number:
 
 
 def _number(text: str) -> Number:
-    return _simplify(Fraction(text)) if "/" in text else int(text)
+    return int(text) if text.isdecimal() else _simplify(Fraction(text))
 
 
 def _puzzle(statement: str) -> Numbers:
@@ -199,6 +214,54 @@ def _apply(a: Number, sign: str, b: Number) -> Number | None:
     return None if sign == "/" and b == 0 else _simplify(_OPERATORS[sign](a, b))
 
 
+# Reading a model's output.
+
+
+def _plain_lines(output: str) -> list[str]:
+    lines = []
+    for line in without_special_tokens(output).splitlines():
+        line = re.sub(r"</answer>|\\boxed|\\text", "", line[-_LONGEST_LINE:].replace("<answer>", "Answer: "))
+        for spelling, sign in _SIGNS.items():
+            line = re.sub(spelling, sign, line)
+        for _ in range(3):  # as deep as fractions of four numbers can nest
+            line = re.sub(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}", r"((\1) / (\2))", line)
+        lines.append(re.sub(r"[{}]", " ", line).strip())
+    return lines
+
+
+def _written_moves(numbers: Numbers, lines: list[str]) -> list[Move]:
+    """The steps up to the one that leaves 24. Where one does not list what is left, that is worked out."""
+    moves = []
+    for step in filter(None, map(_LOOSE_STEP.fullmatch, lines)):
+        a, b, result = map(_number, step.group(1, 3, 4))
+        if step[5] is None:
+            left = [*(Counter(numbers) - Counter([a, b])).elements(), result]
+        else:
+            left = list(map(_number, re.findall(_LOOSE_NUMBER, step[5])))
+        moves.append(Move(a, step[2], b, result, numbers := tuple(sorted(left))))
+        if numbers == (TARGET,) or len(moves) == 100:
+            break
+    return moves
+
+
+def _final_expression(lines: list[str]) -> str | None:
+    """The last one given as the answer, or else the last that no step follows."""
+
+    def longest(line: str, fewest_numbers: int) -> str | None:
+        found = {text.strip(" !"): len(re.findall(r"\d+", text)) for text in _EXPRESSION.findall(line)}
+        sums = [
+            text
+            for text, numbers in found.items()
+            if numbers >= fewest_numbers and re.search(r"[-+*/]", text)
+        ]
+        return max(sums, key=found.__getitem__, default=None)
+
+    announced = (longest(line, 2) for line in reversed(lines) if "answer" in line.casefold())
+    closing = itertools.takewhile(lambda line: "(left" not in line.casefold(), reversed(lines))
+    unannounced = (longest(line, 4) for line in closing)
+    return next(filter(None, itertools.chain(announced, unannounced)), None)
+
+
 def _evaluate(expression: str) -> tuple[Number | None, Numbers] | None:
     """An expression's value and the numbers that it uses; None unless it is + - * / on whole numbers."""
     signs = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
@@ -209,17 +272,14 @@ def _evaluate(expression: str) -> tuple[Number | None, Numbers] | None:
         if not isinstance(node, ast.BinOp) or type(node.op) not in signs:
             raise SyntaxError
         (a, in_a), (b, in_b) = walk(node.left), walk(node.right)
-        return None if a is None or b is None else _apply(a, signs[type(node.op)], b), tuple(
-            sorted(in_a + in_b)
-        )
+        value = None if a is None or b is None else _apply(a, signs[type(node.op)], b)
+        return value, tuple(sorted(in_a + in_b))
 
-    if len(expression) > _LONGEST_EXPRESSION or not re.fullmatch(r"[-+*/()\d ]+", expression):
-        return None
-    try:
-        value, numbers = walk(ast.parse(expression, mode="eval").body)
-    except SyntaxError:
-        return None
-    return (value, numbers) if len(numbers) > 1 else None
+    match parse(re.sub(r"(?<=[\d)]) *(?=\()", "*", expression)):  # 4(9 - 3) is a product
+        case ast.Module([ast.Expr(tree)]):
+            with suppress(SyntaxError):
+                return walk(tree)
+    return None
 
 
 # The solver. Only the record builders and the choice of generated puzzles use it.
@@ -273,6 +333,6 @@ def _solvable(numbers: Numbers, whole: bool) -> bool:
 
 
 @lru_cache(maxsize=2**14)
-def _judged_moves(numbers: Numbers, whole: bool) -> list[tuple[str, Numbers, bool]]:
-    moves = _moves(numbers, whole) if len(numbers) > 1 else ()
-    return [(str(move), move.left, _solvable(move.left, whole)) for move in moves]
+def _judged_moves(numbers: Numbers, whole: bool, dead_ends: bool) -> list[tuple[str, Numbers, bool]]:
+    judged = ((move, _solvable(move.left, whole)) for move in _moves(numbers, whole))
+    return [(str(move), move.left, good) for move, good in judged if good or dead_ends]

@@ -10,7 +10,9 @@ from functools import cache
 
 from slotwise.errors import InputError
 from slotwise.files import Row
-from slotwise.tasks.base import Grade, Problem, Split, Task, Thoughts, cell, split_of
+from slotwise.tasks.answers import without_special_tokens
+from slotwise.tasks.base import NO_ANSWER, Grade, Problem, Split, Task, Thoughts, few, split_of
+from slotwise.tasks.cells import cell
 
 Grid = tuple[int, ...]  # row by row
 
@@ -25,6 +27,8 @@ class Sudoku(Task):
     name = "sudoku"
     unit = "answer"  # rows are best filled in any order
     max_thoughts = 9
+    generated = True
+    lists_moves = True
     graded_by_rules = True
 
     size: int = 6  # of generated puzzles
@@ -69,29 +73,42 @@ class Sudoku(Task):
                     break
 
     def parse_row(self, row: Row) -> Problem:
-        return Problem(self.normalise(cell(row, "puzzle", "input", "problem")))
+        text = cell(row, "puzzle", "input", "problem")
+        banked = re.fullmatch(r"[0-9a-f]{12} +(\d{81}) +[\d.]+", text)  # Sudoku Exchange: id, puzzle, rating
+        return Problem(banked[1] if banked else text)
+
+    def split(self, statement: str, text: str) -> Thoughts:
+        grid = _last_grid(text, _size(_grid(statement)))
+        return tuple(_rows(grid)) if grid else ()
 
     def solutions(self, problem: Problem) -> Iterator[Thoughts]:
-        solution = (
-            _grid(problem.reference) if problem.reference else next(_solve(_grid(problem.statement)), None)
-        )
-        if solution:
-            yield tuple(_rows(solution))
+        if problem.reference:  # generated, with this one solution
+            grids = [_grid(problem.reference)]
+        else:
+            grids = few(_solve(_grid(problem.statement)), problem.statement)
+        return (tuple(_rows(grid)) for grid in grids)
+
+    def next_thoughts(self, statement: str, thoughts: Thoughts) -> Iterator[str]:
+        """Every next row that repeats no digit of the clues or of the rows above."""
+        puzzle, above = _grid(statement), tuple(map(int, " ".join(thoughts).split()))
+        row = range(len(above), len(above) + _size(puzzle))
+        return (_rows(grid)[len(thoughts)] for grid in _solve(above + puzzle[len(above) :], cells=row))
 
     def grade(self, problem: Problem, output: str) -> Grade:
-        """By the rules, on the last lines that hold nothing but a grid's rows."""
         puzzle = _grid(problem.statement)
-        size = _size(puzzle)
-        lines = (re.sub(r"[\s,|\[\]]", "", line) for line in output.splitlines())
-        digits = "".join(line for line in lines if re.fullmatch(rf"(?:[0-9]{{{size}}})+", line))[
-            -len(puzzle) :
-        ]
-        if len(digits) < len(puzzle):
-            return Grade(False, None)
-        answer = tuple(map(int, digits))
+        if not (answer := _last_grid(output, size := _size(puzzle))):
+            return NO_ANSWER
         keeps_clues = all(clue in (0, digit) for clue, digit in zip(puzzle, answer, strict=True))
         in_range = all(1 <= digit <= size for digit in answer)
         return Grade(keeps_clues and in_range and _consistent(answer), " ".join(_rows(answer, gap="")))
+
+
+def _last_grid(output: str, size: int) -> Grid | None:
+    """The last lines that hold nothing but a grid's rows, with any label, table rules and tags."""
+    text = re.sub(r"</?answer>|\\(?:hline|boxed)", "\n", without_special_tokens(output))
+    lines = (re.sub(r"[\s,|\[\]{}&\\*`]", "", line.rpartition(":")[2]) for line in text.splitlines())
+    digits = "".join(line for line in lines if re.fullmatch(rf"(?:[0-9]{{{size}}})+", line))[-(size**2) :]
+    return tuple(map(int, digits)) if len(digits) == size**2 else None
 
 
 def _size(grid: Grid) -> int:
@@ -137,8 +154,11 @@ def _consistent(grid: Grid) -> bool:
 # The solver. Only generation and the record builders use it.
 
 
-def _solve(puzzle: Grid, rng: random.Random | None = None) -> Iterator[Grid]:
-    """Every solution, in random order if given `rng`. Branches on the cell with the fewest options."""
+def _solve(puzzle: Grid, rng: random.Random | None = None, cells: range | None = None) -> Iterator[Grid]:
+    """Every way to fill the blanks, or those among `cells`, in random order if given `rng`.
+
+    Branches on the cell with the fewest options.
+    """
     size = _size(puzzle)
     houses, grid = _houses(size), list(puzzle)
     used = [0] * 3 * size  # per house, a bit for each digit
@@ -170,7 +190,7 @@ def _solve(puzzle: Grid, rng: random.Random | None = None) -> Iterator[Grid]:
     for index, clue in enumerate(puzzle):
         if clue:
             toggle(index, clue)
-    return search({index for index, clue in enumerate(puzzle) if not clue})
+    return search({index for index in cells or range(len(puzzle)) if not puzzle[index]})
 
 
 def _remove_clues(solution: Grid, clues: int, rng: random.Random) -> Grid | None:

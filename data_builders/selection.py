@@ -1,0 +1,76 @@
+"""Which problems a builder may use: no test problem, nothing excluded, and none twice."""
+
+import itertools
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from slotwise.errors import InputError
+from slotwise.files import digest
+from slotwise.settings import required, setting
+from slotwise.tasks import Problem, ProblemSettings, Task
+from slotwise.tasks.base import Split
+
+
+@dataclass(kw_only=True)
+class BuilderSettings(ProblemSettings):
+    output: Path = required("the file to write")
+    split: Split = setting("train", "which problems; a --data file without splits is used whole")
+    exclude: list[Path] = field(default_factory=list, metadata={"help": "files of problems to leave out"})
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.output.resolve() in {path.resolve() for path in self.inputs() if path}:
+            raise InputError(f"the output would overwrite the input {self.output}")
+
+    def inputs(self) -> list[Path | None]:
+        return [self.data, *self.exclude, *self.open_task().files.values()]
+
+
+class Seen:
+    """A set of texts that spills to a temporary file, so that memory stays flat."""
+
+    def __init__(self) -> None:
+        self._table = sqlite3.connect("")
+        self._table.execute("CREATE TABLE seen (digest PRIMARY KEY) WITHOUT ROWID")
+
+    def add(self, text: str) -> bool:
+        """Whether it is new."""
+        return bool(self._table.execute("INSERT OR IGNORE INTO seen VALUES (?)", (digest(text),)).rowcount)
+
+    def close(self) -> None:
+        self._table.close()
+
+
+def select(settings: BuilderSettings, task: Task, left_out: Counter[str]) -> Iterator[Problem]:
+    """The problems to build from. Each one that is passed over is counted in `left_out`, by its reason."""
+    offered = task.problems(settings.split, settings.data)
+    tests = task.held_out(settings.data, bool(settings.exclude)) if settings.split != "test" else ()
+    banned = {
+        name: reason
+        for reason, problems in (
+            ("in the test set", tests),
+            *(("excluded", task.read(p)) for p in settings.exclude),
+        )
+        for problem in problems
+        for name in (task.problem_id(problem.statement), *problem.aliases)
+    }
+
+    def allowed() -> Iterator[Problem]:
+        with closing(Seen()) as seen:
+            for problem in offered:
+                problem_id = task.problem_id(problem.statement)
+                reason = next(filter(None, map(banned.get, (problem_id, *problem.aliases))), None)
+                if reason or not seen.add(problem_id):
+                    left_out[reason or "repeated"] += 1
+                else:
+                    yield problem
+
+    return itertools.islice(allowed(), settings.limit)
+
+
+def describe(left_out: Counter[str]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in left_out.items()) or "none"

@@ -1,0 +1,97 @@
+"""`slotwise grade`: grade outputs, wherever they were made."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from slotwise.errors import InputError, require_at_least, run_command
+from slotwise.files import Row, read_rows
+from slotwise.parallel import cores, in_order
+from slotwise.settings import parse, setting
+from slotwise.tasks import Grade, Problem, Task, TaskSettings
+from slotwise.tasks.cells import find_value, value
+
+MOST_WORKERS = 16  # by default; each may take a gigabyte or two
+
+
+@dataclass(kw_only=True)
+class GradeSettings(TaskSettings):
+    data: Path | None = setting(
+        None, "where to look up problems that are given as text; by default the task's test set"
+    )
+    workers: int | None = setting(
+        None, f"outputs graded at once; by default one per core, up to {MOST_WORKERS}"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(1, self, "workers")
+
+
+def grade_all(
+    task: Task, outputs: Iterable[tuple[Problem, str]], workers: int | None = None
+) -> Iterator[Grade]:
+    """Grades in the order of the outputs. Slow graders work in other processes, so threads suffice."""
+    return in_order(lambda pair: task.grade(*pair), outputs, workers or min(cores(), MOST_WORKERS))
+
+
+def _outputs(task: Task, rows: list[Row], path: Path, data: Path | None) -> Iterator[tuple[Problem, str]]:
+    @cache
+    def known() -> dict[str, Problem]:
+        return {
+            problem.statement: problem for problem in (task.read(data) if data else task.own_problems("test"))
+        }
+
+    def problem_of(given: object) -> Problem:
+        if isinstance(given, str) and given.lstrip().startswith("{"):  # a row, in a cell of a CSV file
+            with suppress(ValueError):
+                given = json.loads(given)
+        if isinstance(given, dict):
+            return task.problem(given)
+        statement = task.normalise(str(given))
+        if task.graded_by_rules and not data:
+            return Problem(statement)
+        if statement not in known():  # the same id would not do: the options could stand in another order
+            raise InputError(
+                f"its problem is not in {data or 'the test set'}; give the data set's row instead"
+            )
+        return known()[statement]
+
+    for number, row in enumerate(rows, 1):
+        try:
+            if "output" not in (str(column).strip().casefold() for column in row):
+                raise InputError(f"no 'output' among the columns {list(row)}")
+            output = find_value(row, "output")
+            if isinstance(output, list | dict):
+                raise InputError("'output' must be text")
+            yield problem_of(value(row, "problem")), "" if output is None else str(output)
+        except InputError as error:
+            raise InputError(f"{path}, row {number}: {error}") from None
+
+
+def main(argv: list[str]) -> None:
+    settings, file = parse("grade", [GradeSettings], argv, "FILE")
+    task = settings.open_task()
+    task.check_grader()
+    rows = read_rows(Path(file))
+    outputs = list(_outputs(task, rows, Path(file), settings.data))
+    counts: Counter[str] = Counter()
+    for row, grade in zip(rows, grade_all(task, outputs, settings.workers), strict=True):
+        counts["correct" if grade.correct else "no answer" if grade.answer is None else "wrong"] += 1
+        print(
+            json.dumps(row | {"correct": grade.correct, "answer": grade.answer, **grade.details}, default=str)
+        )
+    print(
+        f"{counts['correct']:,} of {len(rows):,} correct ({counts['correct'] / len(rows):.1%}), "
+        f"{counts['wrong']:,} wrong, {counts['no answer']:,} with no answer",
+        file=sys.stderr,
+    )
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,51 @@
+"""GPQA-Diamond: graduate-level science questions (Rein et al., 2023), trained on the rest of GPQA."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from slotwise.errors import InputError
+from slotwise.files import Row, digest
+from slotwise.tasks.base import Problem, Split
+from slotwise.tasks.cells import cell, find_cell
+from slotwise.tasks.choices import MultipleChoice, choice_problem, parse_statement
+
+HUB_ID = "Idavidrein/gpqa"
+OPTIONS = ("Correct Answer", "Incorrect Answer 1", "Incorrect Answer 2", "Incorrect Answer 3")
+
+
+@dataclass(frozen=True)
+class GPQADiamond(MultipleChoice):
+    name = "gpqa_diamond"
+    has_solutions = False
+
+    def problem_id(self, statement: str) -> str:
+        """Each question occurs once, so its options need not match."""
+        return super().problem_id(parse_statement(statement)[0])
+
+    def own_problems(self, split: Split) -> Iterable[Problem]:
+        if split == "validation":
+            return super().own_problems(split)
+        diamond = list(self.read_hub(HUB_ID, "gpqa_diamond", "train"))
+        if split == "test":
+            return diamond
+        held = {self.problem_id(problem.statement) for problem in diamond}
+        extended = self.read_hub(HUB_ID, "gpqa_extended", "train")
+        return (problem for problem in extended if self.problem_id(problem.statement) not in held)
+
+    def held_out(self, data: Path | None, excluding: bool) -> Iterable[Problem]:
+        if data and not excluding:
+            raise InputError(
+                f"GPQA's other sets contain Diamond, and nothing in {data} marks its questions; "
+                "add --exclude with Diamond's file"
+            )
+        return super().held_out(data, excluding)
+
+    def parse_row(self, row: Row) -> Problem:
+        question, options = cell(row, "Question"), [cell(row, column) for column in OPTIONS]
+        # Ordering by hash is a shuffle that no file order or Python version changes.
+        seed = self.problem_id(question)
+        order = sorted(range(len(options)), key=lambda index: digest(f"{seed} {index}"))
+        problem = choice_problem(question, [options[index] for index in order], order.index(0))
+        record = find_cell(row, "Record ID")
+        return problem._replace(aliases=(record,) if record else ())

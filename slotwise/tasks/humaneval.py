@@ -1,0 +1,88 @@
+"""HumanEval: completing Python functions (Chen et al., 2021), trained on MBPP in the same form."""
+
+import ast
+import re
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from slotwise.errors import InputError
+from slotwise.files import Row
+from slotwise.tasks import mbpp
+from slotwise.tasks.base import NO_ANSWER, Grade, Problem, Split, Thoughts
+from slotwise.tasks.cells import cell, find_cell, find_value
+from slotwise.tasks.code import FENCE, CodeTask, defined_names, find_code, parse
+
+HUB_ID = "openai/openai_humaneval"
+
+
+@dataclass(frozen=True)
+class HumanEval(CodeTask):
+    """A statement is code that ends in a function with a docstring and no body."""
+
+    name = "humaneval"
+
+    def prompt(self, statement: str) -> str:
+        return (
+            f"{FENCE}python\n{statement}\n{FENCE}\n"
+            f"Complete this function. Reply with all of it in one {FENCE}python block."
+        )
+
+    def own_problems(self, split: Split) -> Iterator[Problem]:
+        return (
+            self.read_hub(HUB_ID, None, split)
+            if split == "test"
+            else self.read_hub(mbpp.HUB_ID, "full", split)
+        )
+
+    def parse_row(self, row: Row) -> Problem:
+        if find_value(row, "test_list") is not None:
+            return _as_stub(mbpp.mbpp_problem(row))
+        stub, body = cell(row, "prompt"), find_value(row, "canonical_solution")
+        tests = f"{cell(row, 'test')}\ncheck({cell(row, 'entry_point')})"  # `test` only defines `check`
+        if not parse(tests):
+            raise InputError("'test' must be Python that defines check(candidate)")
+        official = (find_cell(row, "task_id") or "").startswith("HumanEval/")
+        solution = body and f"{FENCE}python\n{stub}\n{body}\n{FENCE}"
+        return Problem(stub, tests, solution, "test" if official else None)
+
+    def split(self, statement: str, text: str) -> Thoughts:
+        code = find_code(text)
+        return super().split(statement, text if _is_whole(statement, code) else _completed(statement, code))
+
+    def grade(self, problem: Problem, output: str) -> Grade:
+        code = find_code(output, problem.reference or "")
+        if not code:
+            return NO_ANSWER
+        # The statement always stays: it can hold imports, and functions that the tests need.
+        return self.run_tests(_completed(problem.statement, code), problem.reference, code)
+
+
+def _is_whole(stub: str, code: str) -> bool:
+    return any(name in defined_names(code) for name in defined_names(stub)[-1:])
+
+
+def _completed(stub: str, code: str) -> str:
+    if _is_whole(stub, code):
+        futures = re.findall(r"^from __future__ .*\n", code, re.MULTILINE)  # these must open a program
+        return "".join(futures) + f"{stub}\n" + re.sub(r"(?m)^from __future__ .*\n", "", code)
+    # A body may have kept its indentation, lost that of its first line, or lost all of it.
+    body = code.strip("\n")
+    bodies = [body] if body[:1].isspace() else [textwrap.indent(body, "    "), f"    {body}"]
+    programs = [f"{stub}\n{body}" for body in bodies]
+    return next(filter(parse, programs), programs[0])
+
+
+def _as_stub(problem: Problem) -> Problem:
+    """An MBPP problem as the signature of its tested function, with the description as the docstring."""
+    tree, called = parse(find_code(problem.solution or "")), set(re.findall(r"\w+", problem.reference or ""))
+    tested = (
+        [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name in called]
+        if tree
+        else []
+    )
+    if not tested:
+        raise InputError("'code' defines no function that 'test_list' calls")
+    text = problem.statement.replace(mbpp.TESTS_HEADING, "\n").replace("\\", "\\\\").replace('"""', r"\"\"\"")
+    docstring = textwrap.indent(f'"""{text}\n"""', "    ")
+    return problem._replace(statement=f"def {tested[-1].name}({ast.unparse(tested[-1].args)}):\n{docstring}")

@@ -1,0 +1,57 @@
+"""MBPP: short Python programs from a description (Austin et al., 2021)."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from slotwise.errors import InputError
+from slotwise.files import Row
+from slotwise.tasks.base import NO_ANSWER, Grade, Problem, Split, Task
+from slotwise.tasks.cells import cell, find_cell, find_value, texts, value
+from slotwise.tasks.code import FENCE, CodeTask, find_code, parse
+
+HUB_ID = "google-research-datasets/mbpp"
+TASK_IDS = {
+    "prompt": range(1, 11),
+    "test": range(11, 511),
+    "validation": range(511, 601),
+    "train": range(601, 975),
+}
+TESTS_HEADING = "\nIt must pass these tests:\n"
+
+
+@dataclass(frozen=True)
+class MBPP(CodeTask):
+    name = "mbpp"
+    instruction = f"Reply with the code in one {FENCE}python block."
+
+    sanitized: bool = False  # the hub's subset that the authors checked and reworded
+
+    def own_problems(self, split: Split) -> Iterator[Problem]:
+        return self.read_hub(HUB_ID, "sanitized" if self.sanitized else "full", split)
+
+    def parse_row(self, row: Row) -> Problem:
+        return mbpp_problem(row)
+
+    def grade(self, problem: Problem, output: str) -> Grade:
+        code = find_code(output, problem.reference or "")
+        return self.run_tests(code, problem.reference, code) if code else NO_ANSWER
+
+
+def mbpp_problem(row: Row) -> Problem:
+    """From a row of either the full or the sanitized set."""
+    text, asserts = cell(row, "text", "prompt"), [test.strip() for test in texts(value(row, "test_list"))]
+    # The set-up can use classes of the solution, so it runs after it, with the tests.
+    setup = [*texts(find_value(row, "test_imports") or []), find_cell(row, "test_setup_code") or ""]
+    tests = "\n".join([*setup, *asserts]).strip()
+    if not asserts or not parse(tests):
+        raise InputError("'test_list' must be a list of Python assertions")
+    number, code = find_cell(row, "task_id") or "", find_cell(row, "code")
+    split = next((name for name, ids in TASK_IDS.items() if number.isdecimal() and int(number) in ids), None)
+    return Problem(
+        text + TESTS_HEADING + "\n".join(asserts),  # only the tests name the function
+        tests,
+        code and f"{FENCE}python\n{code}\n{FENCE}",
+        split,
+        # The sanitized set rewords tasks, and some descriptions recur with other tests.
+        (Task().problem_id(text.rstrip(". ") or text), *([f"task {number}"] if split else [])),
+    )

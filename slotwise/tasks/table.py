@@ -1,0 +1,148 @@
+"""The user's own task as tables of questions and answers, described in YAML."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from string import ascii_uppercase
+from typing import ClassVar, get_args
+
+from slotwise.errors import InputError, choose, unknown
+from slotwise.files import Row, read_yaml
+from slotwise.tasks.answers import announced, conclusion, grade_number
+from slotwise.tasks.base import NO_ANSWER, Grade, Problem, Split, Task, Thoughts, split_of
+from slotwise.tasks.cells import cell, find_cell, find_value, texts, value
+from slotwise.tasks.choices import MultipleChoice, choice_problem
+from slotwise.tasks.math500 import Math500
+from slotwise.tasks.maths import grade_maths
+
+KEYS = ("data", "question", "answer", "steps", "choices", "answer_type", "instruction")
+
+
+@dataclass(frozen=True)
+class Table(Task):
+    """Answers are texts that must match. Each YAML file becomes a subclass, which holds its contents."""
+
+    described: ClassVar[Row]
+    ending: ClassVar[str] = "The answer is {}."
+    instruction = 'Reason step by step, then write "The answer is" and the answer.'
+
+    def finished(self, statement: str, thoughts: Thoughts) -> bool:
+        return any(announced(thoughts[-1]))
+
+    def own_problems(self, split: Split) -> Iterable[Problem]:
+        if "all" in self.files:  # one table, split by hash
+            problems = self.problems(split, self.files["all"])
+            return (problem for problem in problems if split_of(self.problem_id(problem.statement)) == split)
+        return self.problems(split, self.files[split]) if split in self.files else super().own_problems(split)
+
+    def held_out(self, data: Path | None, excluding: bool) -> Iterable[Problem]:
+        return self.own_problems("test") if self.files.keys() & {"all", "test"} else ()
+
+    def parse_row(self, row: Row) -> Problem:
+        problem, steps = self.unsolved(row), find_value(row, self.described.get("steps", ""))
+        return problem._replace(
+            solution="\n".join(texts(steps)) if isinstance(steps, list) else steps and str(steps)
+        )
+
+    def unsolved(self, row: Row) -> Problem:
+        question, answer = (cell(row, self.described.get(key, key)) for key in ("question", "answer"))
+        return Problem(question, answer)
+
+    def read(self, path: Path) -> Iterator[Problem]:
+        worked = "steps" not in self.described
+        for problem in super().read(path):
+            worked = worked or bool(problem.solution)
+            yield problem
+        if not worked and path in (self.files.get("all"), self.files.get("train")):
+            raise InputError(f"{path} has no value under {self.described['steps']!r}, the column of steps")
+
+    def solutions(self, problem: Problem) -> Iterator[Thoughts]:
+        """The worked steps, closed with the answer unless they already give it."""
+        steps, ending = problem.solution or "", self.ending.format(problem.reference)
+        chain = self.split(problem.statement, steps)
+        if not (chain and self.finished(problem.statement, chain) and self.grade(problem, chain[-1]).correct):
+            chain = self.split(problem.statement, f"{steps}\n{ending}")
+        yield chain if chain and self.finished(problem.statement, chain) else (ending,)
+
+    def grade(self, problem: Problem, output: str) -> Grade:
+        if not (answer := next(announced(output), None) or conclusion(output)):
+            return NO_ANSWER
+        return Grade(_plain(answer) == _plain(problem.reference or ""), answer)
+
+
+def _plain(text: str) -> str:
+    return " ".join(re.sub(r"^\\text\{(.*)\}$", r"\1", text).casefold().split()).strip(" .*\"'`")
+
+
+class NumberTable(Table):
+    def unsolved(self, row: Row) -> Problem:
+        problem = super().unsolved(row)
+        if not re.fullmatch(
+            r"-?\$?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:/[1-9]\d*|%)?", problem.reference or ""
+        ):
+            raise InputError(f"the answer {problem.reference!r} is not a number such as 1,200.5 or 3/4")
+        return problem
+
+    def grade(self, problem: Problem, output: str) -> Grade:
+        return grade_number(problem.reference or "", output)
+
+
+class MathsTable(Table):
+    ending = r"The answer is $\boxed{{{}}}$."
+    instruction = Math500.instruction
+
+    def unsolved(self, row: Row) -> Problem:
+        problem = super().unsolved(row)
+        return problem._replace(reference=re.sub(r"^\$(.+)\$$", r"\1", problem.reference or ""))
+
+    def grade(self, problem: Problem, output: str) -> Grade:
+        return grade_maths(problem.reference or "", output)
+
+
+class ChoiceTable(MultipleChoice, Table):
+    def unsolved(self, row: Row) -> Problem:
+        question, answer, *_ = Table.unsolved(self, row)
+        if isinstance(columns := self.described.get("choices", "choices"), str):
+            options = texts(value(row, columns))
+        else:  # a question may leave its last columns empty
+            filled = max((end for end, column in enumerate(columns, 1) if find_cell(row, column)), default=1)
+            options = [cell(row, column) for column in columns[:filled]]
+        right = {
+            index
+            for index, (letter, option) in enumerate(zip(ascii_uppercase, options, strict=False))
+            if str(answer).casefold() in (letter.casefold(), option.strip().casefold())
+        }
+        if len(right) != 1:
+            raise InputError(
+                f"the answer {answer!r} must be the letter or the text of exactly one of {options}"
+            )
+        return choice_problem(question, options, right.pop())
+
+
+ANSWER_TYPES = {"number": NumberTable, "math": MathsTable, "text": Table, "choice": ChoiceTable}
+
+
+def table_task(path: Path) -> type[Task]:
+    described = {key: setting for key, setting in read_yaml(path).items() if setting is not None}
+    for key, setting in described.items():
+        if key not in KEYS:
+            raise unknown(f"key in {path}", str(key), KEYS)
+        parts = setting.values() if key == "data" and isinstance(setting, dict) else [setting]
+        if not all(
+            isinstance(part, str)
+            for part in (setting if key == "choices" and isinstance(setting, list) else parts)
+        ):
+            raise InputError(f"{path}: {key} must be text, not {setting!r}; put it in quotes")
+    if "answer_type" not in described:
+        raise InputError(f"{path} needs an answer_type: one of {', '.join(ANSWER_TYPES)}")
+    kind = choose("answer_type", described["answer_type"], ANSWER_TYPES)
+    if "choices" in described and kind is not ChoiceTable:
+        raise InputError(f"{path} names choices, so its answer_type must be choice")
+    data = described.get("data", {})
+    for split in data.keys() - set(get_args(Split)) if isinstance(data, dict) else ():
+        raise unknown(f"split in {path}", str(split), get_args(Split))
+    named = data if isinstance(data, dict) else {"all": data}
+    files = {split: path.parent / Path(file).expanduser() for split, file in named.items()}
+    instruction = described.get("instruction", kind.instruction)
+    return type(kind.__name__, (kind,), {"described": described, "files": files, "instruction": instruction})
