@@ -48,7 +48,10 @@ def _compare(reference: str, answer: str) -> bool | None:
     try:
         worker = _idle.pop()
     except IndexError:
-        worker = subprocess.Popen(_WORKER, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        # In a session of its own, so that Ctrl-C passes it by. It ends when its input does.
+        worker = subprocess.Popen(
+            _WORKER, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
+        )
         if not worker.stdout or not worker.stdout.readline():
             raise OSError("math-verify did not start") from None
     assert worker.stdout

@@ -16,7 +16,7 @@ _CLOSERS = {
 }
 _VERBATIM = ("[/asy]", "```")
 # A dollar that a sum of money follows, in a line where no later dollar closes a formula.
-_PRICE = re.compile(r"\$\d[^$\n]*(?:\n|\Z|\s\$\d)")
+_PRICE = re.compile(r"\$\d[^$\n\\^]*(?:\n|\Z|\s\$\d)")
 
 _SENTENCE_END = re.compile(r"""[.!?](?:[\s$)"'*}]|\\[\])]|\\end\{[\w*]+\})*\Z""")
 _NO_END = re.compile(
