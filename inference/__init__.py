@@ -1,13 +1,29 @@
 """Decoders and searches."""
 
+from slotwise.inference.autoregressive import Autoregressive
 from slotwise.inference.denoise import Denoise
 from slotwise.inference.generation import generate
+from slotwise.inference.infill import Infill
 from slotwise.inference.method import Method, Result
-from slotwise.inference.planning import MCTS, Confidence, Sequential
+from slotwise.inference.planning import MCTS, Confidence, RandomOrder, Sequential
 from slotwise.inference.think import Think
 
 METHODS: dict[str, type[Method]] = {
-    method.name: method for method in (Denoise, Sequential, Confidence, MCTS, Think)
+    method.name: method
+    for method in (Denoise, Infill, Autoregressive, Sequential, RandomOrder, Confidence, MCTS, Think)
 }
 
-__all__ = ["MCTS", "METHODS", "Confidence", "Denoise", "Method", "Result", "Sequential", "Think", "generate"]
+__all__ = [
+    "MCTS",
+    "METHODS",
+    "Autoregressive",
+    "Confidence",
+    "Denoise",
+    "Infill",
+    "Method",
+    "RandomOrder",
+    "Result",
+    "Sequential",
+    "Think",
+    "generate",
+]

@@ -1,108 +1,157 @@
 """How a half-written answer is shown to a model, which depends on the model's attention."""
 
+import bisect
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from slotwise.inference.queries import Prefix, Query, Row
-from slotwise.inference.scheduler import Program
 from slotwise.models.model import Model
 from slotwise.models.renderer import Tokens
 
-Written = dict[int, int]  # offset in the answer to token, in the order of writing
+Written = dict[int, int]  # place in the answer to token, in the order of writing
 
 
 class Canvas(ABC):
-    """A prompt followed by `width` places, which are filled one block at a time."""
+    """A prompt followed by a template, whose masks are the open places. They are filled block by block.
 
-    def __init__(self, model: Model, prompt: Tokens, width: int) -> None:
-        self.model, self.prompt, self.width = model, prompt, width
-        self.answer: list[int] = []  # the finished blocks
+    `written` is always what the current block holds so far. `known` is the prefix that the last
+    prediction on the way to it returned.
+    """
+
+    def __init__(self, model: Model, prompt: Tokens, template: Tokens) -> None:
+        self.model, self.prompt, self.width = model, prompt, len(template)
+        self._settled: Written = {}  # given text and finished blocks
+        self.end_block({place: token for place, token in enumerate(template) if token != model.mask_id})
+        end = self.end(self._settled)
+        self.open = [place for place in range(end) if place not in self._settled]
+        # A stop token before this place would cut off given text.
+        self._last_given = max((place for place in self._settled if place < end), default=-1)
+        self._run_index: dict[int, int] = {}  # an open place's distance from the given text before it
+        for place in self.open:
+            self._run_index[place] = self._run_index.get(place - 1, -1) + 1
 
     @staticmethod
-    def new(model: Model, prompt: Tokens, width: int) -> "Canvas":
-        return (InPlace if model.card.attention == "full" else FillOrder)(model, prompt, width)
+    def new(model: Model, prompt: Tokens, template: Tokens) -> "Canvas":
+        return (InPlace if model.card.attention == "full" else FillOrder)(model, prompt, template)
 
-    def blocks(self, length: int) -> list[range]:
-        return [range(start, min(start + length, self.width)) for start in range(0, self.width, length)]
+    def blocks(self, length: int) -> list[list[int]]:
+        return [self.open[start : start + length] for start in range(0, len(self.open), length)]
+
+    def blocks_of_slots(self, slot_size: int, slots_per_block: int) -> list[dict[int, range]]:
+        """Each block's slots, by their number in the answer. A slot never spans given text."""
+        runs = itertools.groupby(self.open, lambda place: place - self._run_index[place] % slot_size)
+        slots = list(enumerate(range(start, start + len(list(places))) for start, places in runs))
+        return [
+            dict(slots[start : start + slots_per_block]) for start in range(0, len(slots), slots_per_block)
+        ]
 
     def end(self, written: Written) -> int:
         """The place of the first stop token, or the width if there is none."""
         stops = (place for place, token in written.items() if token in self.model.stop_ids)
         return min(stops, default=self.width)
 
-    @abstractmethod
-    def begin_block(self) -> Program[None]:
-        """Do the work that all of the next block's rows share."""
-
     def end_block(self, written: Written) -> bool:
-        """Keep what was written, up to a stop token, and say whether one came."""
-        while len(self.answer) in written:
-            token = written[len(self.answer)]
-            if token in self.model.stop_ids:
-                return True
-            self.answer.append(token)
-        return False
+        """Keep what was written, and say whether a stop token came."""
+        self._settled |= written
+        return self.end(written) < self.width
+
+    @property
+    def answer(self) -> list[int]:
+        """What is settled, up to the first stop token or open place."""
+        places = itertools.takewhile(self._settled.__contains__, range(self.end(self._settled)))
+        return [self._settled[place] for place in places]
+
+    @property
+    def finished(self) -> bool:
+        return self.end(self._settled) < self.width
 
     @abstractmethod
-    def draft(self, written: Written, offsets: Sequence[int]) -> Row:
-        """A row that predicts these open places of the block."""
+    def draft(
+        self, written: Written, masks: Sequence[int], wanted: Sequence[int], known: Prefix | None
+    ) -> Query:
+        """Predict the wanted ones of the block's open places, `masks`."""
 
     @abstractmethod
-    def follow(self, written: Written, offsets: Sequence[int]) -> Row:
-        """A row that predicts one or more of these places, which directly follow the token written last."""
+    def follow(self, written: Written, wanted: Sequence[int], known: Prefix | None) -> Query:
+        """Predict one or more of the wanted places, which directly follow the token written last."""
 
-    def frontier(self, written: Written, offsets: Sequence[int], slot_size: int) -> tuple[Sequence[int], Row]:
-        """Those of the open places that the model was trained to predict next, and the row that does."""
-        return offsets, self.draft(written, offsets)
+    def frontier(
+        self, written: Written, masks: Sequence[int], slot_size: int, known: Prefix | None
+    ) -> tuple[Sequence[int], Query]:
+        """Those of the open places that the model was trained to predict next, and the query that does."""
+        return masks, self.draft(written, masks, masks, known)
+
+    def query(self, row: Row, wanted: Sequence[int]) -> Query:
+        """For a row that predicts these places, which ascend."""
+        return Query(self.model, row, unstoppable=bisect.bisect(wanted, self._last_given))
 
 
 class InPlace(Canvas):
     """`full` attention: the whole answer is present, with masks in its open places. No cache is exact."""
 
-    def begin_block(self) -> Program[None]:
-        yield from ()
+    def end_block(self, written: Written) -> bool:
+        stopped = super().end_block(written)
+        self._tokens = [*self.prompt, *(self._settled.get(p, self.model.mask_id) for p in range(self.width))]
+        return stopped
 
-    def draft(self, written: Written, offsets: Sequence[int]) -> Row:
-        mask, start = self.model.mask_id, len(self.prompt)
-        rest = [written.get(offset, mask) for offset in range(len(self.answer), self.width)]
-        return Row((*self.prompt, *self.answer, *rest), tuple([start + offset for offset in offsets]))
+    def draft(
+        self, written: Written, masks: Sequence[int], wanted: Sequence[int], known: Prefix | None
+    ) -> Query:
+        return self.follow(written, wanted, known)
 
-    follow = draft
+    def follow(self, written: Written, wanted: Sequence[int], known: Prefix | None) -> Query:
+        tokens, start = self._tokens.copy(), len(self.prompt)
+        for place, token in written.items():
+            tokens[start + place] = token
+        return self.query(Row(tuple(tokens), tuple([start + place for place in wanted])), wanted)
 
 
 class FillOrder(Canvas):
-    """`slots` attention: tokens come in the order of writing; the prompt and finished blocks are cached."""
-
-    def __init__(self, model: Model, prompt: Tokens, width: int) -> None:
-        super().__init__(model, prompt, width)
-        self._prefix: Prefix | None = None
-        self._uncached = Row(prompt, ())
-
-    def begin_block(self) -> Program[None]:
-        (remembered,) = yield [Query(self.model, self._uncached)]
-        self._prefix = remembered.prefix
+    """`slots` attention: tokens come in the order of writing, and only those that are not cached run."""
 
     def end_block(self, written: Written) -> bool:
-        self._uncached = self._row(written, (), ())
-        return super().end_block(written)
+        stopped = super().end_block(written)
+        # Places count from the prompt's end.
+        self._history = [*enumerate(self.prompt, -len(self.prompt)), *self._settled.items()]
+        return stopped
 
-    def draft(self, written: Written, offsets: Sequence[int]) -> Row:
-        return self._row(written, offsets, range(len(written), len(written) + len(offsets)))
+    def draft(
+        self, written: Written, masks: Sequence[int], wanted: Sequence[int], known: Prefix | None
+    ) -> Query:
+        cells = self._uncached(written, known)
+        column = {place: index for index, place in enumerate(masks, len(cells))}
+        # No token sees a later one, so the masks after the last wanted place need not run.
+        seen = [(place, self.model.mask_id) for place in masks if place <= wanted[-1]]
+        row = self.row(cells + seen, [column[place] for place in wanted], known, keep=len(cells))
+        return self.query(row, wanted)
 
-    def follow(self, written: Written, offsets: Sequence[int]) -> Row:
-        return self._row(written, (), [len(written) - 1])  # a filled token predicts its successor
+    def follow(self, written: Written, wanted: Sequence[int], known: Prefix | None) -> Query:
+        cells = self._uncached(written, known)
+        row = self.row(cells, [len(cells) - 1], known, keep=len(cells))
+        # A filled token's own logits predict its successor, so a family's shift must not move them.
+        return self.query(row._replace(successors=self.model.family.shifted), wanted[:1])
 
-    def frontier(self, written: Written, offsets: Sequence[int], slot_size: int) -> tuple[Sequence[int], Row]:
+    def frontier(
+        self, written: Written, masks: Sequence[int], slot_size: int, known: Prefix | None
+    ) -> tuple[Sequence[int], Query]:
         # Training shows no mask after part of a slot, so a begun slot goes on from its own last token.
         end = self.end(written)
-        offsets = [offset for offset in offsets if offset < end]
-        if written and (following := next(reversed(written)) + 1) % slot_size and following in offsets:
-            return [following], self.follow(written, [following])
-        starts = [index for index, offset in enumerate(offsets) if index == 0 or offset % slot_size == 0]
-        row = self._row(written, offsets[: starts[-1] + 1], [len(written) + index for index in starts])
-        return [offsets[index] for index in starts], row
+        masks = [place for place in masks if place < end]
+        following = next(reversed(written)) + 1 if written else None
+        if following in masks and self._run_index[following] % slot_size:
+            return [following], self.follow(written, [following], known)
+        starts = [place for place in masks if place == masks[0] or self._run_index[place] % slot_size == 0]
+        return starts, self.draft(written, masks, starts, known)
 
-    def _row(self, written: Written, masked: Sequence[int], scored: Sequence[int]) -> Row:
-        tokens = (*written.values(), *[self.model.mask_id] * len(masked))
-        positions = tuple(len(self.prompt) + offset for offset in (*written, *masked))
-        return Row(tokens, tuple(scored), positions, self._prefix)
+    def row(
+        self, cells: Sequence[tuple[int, int]], scored: Sequence[int], known: Prefix | None, keep: int
+    ) -> Row:
+        """A row of (place, token) cells that comes after `known`."""
+        start = len(self.prompt)
+        tokens, positions = tuple([token for _, token in cells]), tuple([start + place for place, _ in cells])
+        return Row(tokens, tuple(scored), positions, known, keep)
+
+    def _uncached(self, written: Written, known: Prefix | None) -> list[tuple[int, int]]:
+        cached = known.length if known else 0
+        return [*self._history[cached:], *list(written.items())[max(0, cached - len(self._history)) :]]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from slotwise.errors import InputError
-from slotwise.inference.queries import Query, Row
+from slotwise.inference.queries import Query, Row, Sampling
 from slotwise.inference.scheduler import Program
 from slotwise.models.model import Model
 from slotwise.tasks.base import NO, YES
@@ -29,7 +29,7 @@ def judge(evaluator: Model, questions: Sequence[str]) -> Program[list[float]]:
     columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
     shared, prefix = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns))), None
     if evaluator.card.attention == "slots" and shared >= _SHORTEST_CACHED and len(prompts) > 1:
-        (remembered,) = yield [Query(evaluator, Row(prompts[0][:shared], ()))]
+        (remembered,) = yield [Query(evaluator, Row(prompts[0][:shared], (), keep=shared))]
         prefix = remembered.prefix
     else:
         shared = 0
@@ -42,5 +42,5 @@ def judge(evaluator: Model, questions: Sequence[str]) -> Program[list[float]]:
         )
         for prompt in prompts
     ]
-    replies = yield [Query(evaluator, row, among=(yes, no)) for row in rows]
-    return [confidence if token == yes else 1 - confidence for (token,), (confidence,), _ in replies]
+    replies = yield [Query(evaluator, row, Sampling(among=(yes, no))) for row in rows]
+    return [p if token == yes else 1 - p for (token,), (p,), *_ in replies]

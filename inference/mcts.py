@@ -14,6 +14,7 @@ class Option(NamedTuple):
     slot: int
     reward: float
     state: Any  # after the slot is filled
+    tokens: tuple[int, ...] = ()  # its filling
 
 
 # What stands in for a rollout from a terminal leaf. The paper's zero makes a branch lose value as soon as
@@ -83,8 +84,9 @@ class TreeSearch:
         while options := (yield from self.options(state)):
             best = max(option.reward for option in options)
             weights = [math.exp((option.reward - best) / self.rollout_temperature) for option in options]
-            _, reward, state = self.rng.choices(options, weights)[0]
-            rewards.append(reward)
+            (option,) = self.rng.choices(options, weights)
+            rewards.append(option.reward)
+            state = option.state
         return rewards
 
 

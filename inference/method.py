@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from random import Random
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from slotwise.errors import InputError, require_at_least
+from slotwise.errors import InputError, require_at_least, require_probability
 from slotwise.inference.canvas import Canvas
+from slotwise.inference.decisions import Decision, Planning
+from slotwise.inference.queries import Sampling
 from slotwise.inference.scheduler import Program
 from slotwise.models.model import Model
 from slotwise.models.renderer import Tokens
@@ -25,9 +27,17 @@ class Result:
     token_ids: list[int]  # of the text: no prompt, stop token or fill
     finished: bool  # false if the answer was cut off, or the chain met a dead end
     thoughts: list[str] = field(default_factory=list)
-    slot_order: list[int] = field(default_factory=list)  # slot methods: the slots in the order filled
+    decisions: list[Decision] = field(default_factory=list, repr=False)  # of the slot methods
     candidates: list[list[Candidate]] = field(default_factory=list)  # `think`: each step's, best first
     forward_tokens: int = 0  # tokens that went through a network, padding and cached ones aside
+
+    @property
+    def slot_order(self) -> list[int]:
+        return [slot for decision in self.decisions for slot in decision.filled]
+
+    @property
+    def planning(self) -> Planning:
+        return Planning.of(self.decisions)
 
 
 class Job(NamedTuple):
@@ -51,6 +61,7 @@ class Job(NamedTuple):
 class Method(ABC):
     name: ClassVar[str]
     untuned_width: ClassVar[int] = 256
+    needs_diffusion: ClassVar[bool] = True
 
     max_new_tokens: int | None = setting(None, "places for one thought or answer; by default as in training")
     max_thoughts: int | None = setting(None, "the longest chain; by default the task's")
@@ -61,9 +72,10 @@ class Method(ABC):
 
     def check(self, model: Model, evaluator: Model | None) -> None:
         """Refuse models that this method cannot use."""
-        if not model.family.diffusion:
+        if self.needs_diffusion and not model.family.diffusion:
             raise InputError(
-                f"{self.name} needs a diffusion model; tune this autoregressive one with `--family dream`"
+                f"{self.name} needs a diffusion model; run this one with the method autoregressive, "
+                "or tune it with `--family dream`"
             )
         if model.card.unit == "verdict":
             raise InputError("this model was trained as an evaluator, not to write thoughts or answers")
@@ -72,22 +84,23 @@ class Method(ABC):
         return self.max_new_tokens or model.card.width or self.untuned_width
 
     @abstractmethod
-    def fill(self, canvas: Canvas, rng: Random) -> Program[Result]:
-        """Write one thought or answer; `text` is left to the caller."""
+    def fill(self, canvas: Canvas, rng: Random) -> Program[list[Decision]]:
+        """Write one thought or answer on the canvas. Slot methods return their decisions."""
 
     def fits(self, model: Model, prompt: Tokens) -> bool:
         return len(prompt) + self.width(model) <= model.context
 
-    def write(self, model: Model, prompt: Tokens, rng: Random) -> Program[Result]:
-        result = yield from self.fill(Canvas.new(model, prompt, self.width(model)), rng)
-        result.text = model.text.decode(result.token_ids) if model.text else None
-        return result
+    def write(self, model: Model, prompt: Tokens, rng: Random, template: Tokens = ()) -> Program[Result]:
+        canvas = Canvas.new(model, prompt, template or (model.mask_id,) * self.width(model))
+        decisions = yield from self.fill(canvas, rng)
+        text = model.text.decode(canvas.answer) if model.text else None
+        return Result(text, canvas.answer, canvas.finished, decisions=decisions)
 
     def solve(self, job: Job) -> Program[Result]:
         if job.model.card.unit != "thought":
             return (yield from self.write(job.model, job.prompt(), job.rng))
         thoughts: Thoughts = ()
-        slot_order, finished = [], False
+        decisions, finished = [], False
         for _ in range(self.max_thoughts or job.task.max_thoughts):
             if finished or not self.fits(job.model, prompt := job.prompt(thoughts)):
                 break
@@ -95,8 +108,27 @@ class Method(ABC):
             if not (thought := (step.text or "").strip()):
                 break
             thoughts += (thought,)
-            slot_order += step.slot_order
+            decisions += step.decisions
             finished = job.task.finished(job.statement, thoughts)
         result = job.chain_result(thoughts, finished)
-        result.slot_order = slot_order
+        result.decisions = decisions
         return result
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingMethod(Method):
+    temperature: float = setting(0.0, "0 takes the most probable token")
+    top_p: float | None = setting(None, "sample from the most probable tokens that add up to this")
+    top_k: int | None = setting(None, "sample from this many of the most probable tokens")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(0, self, "temperature")
+        require_at_least(1, self, "top_k")
+        require_probability(self, "top_p")
+
+    def sampling(self, **options: Any) -> Sampling:
+        return Sampling(self.temperature, self.top_p, self.top_k, **options)
+
+    def draws(self, count: int, rng: Random) -> list[float]:
+        return [rng.random() for _ in range(count)] if self.temperature else []

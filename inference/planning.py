@@ -2,15 +2,17 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 
 from slotwise.errors import InputError, require_at_least, require_choice, require_probability
 from slotwise.inference.canvas import Canvas
+from slotwise.inference.decisions import Decision
 from slotwise.inference.mcts import Option, TerminalValue, TreeSearch, most_visited
-from slotwise.inference.method import Method, Result
+from slotwise.inference.method import Method
 from slotwise.inference.scheduler import Program
-from slotwise.inference.slots import Block, State
+from slotwise.inference.slots import Block
 from slotwise.settings import setting
 
 # With this many simulations for each order of the slots, the search reaches nearly every state. Evaluating
@@ -22,6 +24,9 @@ _VISITS_PER_ORDER = 4
 class SlotMethod(Method):
     slot_size: int = setting(4, "tokens in a slot")
     slots_per_block: int = setting(4, "slots whose order is chosen together; blocks go from left to right")
+    slot_threshold: float | None = setting(
+        None, "an approximation: slots whose reward is above this are filled together, with no choice made"
+    )
     token_threshold: float | None = setting(
         None,
         "an approximation: one pass also fills a slot's following tokens while they are this probable",
@@ -30,23 +35,37 @@ class SlotMethod(Method):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(1, self, "slot_size", "slots_per_block")
-        require_probability(self, "token_threshold")
+        require_probability(self, "slot_threshold", "token_threshold")
 
     @abstractmethod
-    def choose(self, block: Block, state: State, rng: Random) -> Program[Option]: ...
+    def choose(self, block: Block, rng: Random) -> Program[tuple[Option, Decision]]: ...
 
-    def fill(self, canvas: Canvas, rng: Random) -> Program[Result]:
-        order = []
-        for places in canvas.blocks(self.slot_size * self.slots_per_block):
-            yield from canvas.begin_block()
-            block = Block(canvas, places, self.slot_size, self.token_threshold)
-            state: State = ()
-            while block.open_slots(state):
-                slot, _, state = yield from self.choose(block, state, rng)
-                order.append(slot)
-            if canvas.end_block(block.written(state)):
-                return Result(None, canvas.answer, finished=True, slot_order=order)
-        return Result(None, canvas.answer, finished=False, slot_order=order)
+    def fill(self, canvas: Canvas, rng: Random) -> Program[list[Decision]]:
+        decisions, known = [], None
+        for slots in canvas.blocks_of_slots(self.slot_size, self.slots_per_block):
+            block = Block(canvas, slots, self.token_threshold, known)
+            while block.open_slots(block.state):
+                decisions.append((yield from self._decide(block, rng)))
+            known = block.known and block.known.compact()
+            if canvas.end_block(block.written(block.state)):
+                break
+        return decisions
+
+    def _decide(self, block: Block, rng: Random) -> Program[Decision]:
+        if self.slot_threshold is not None:
+            options = yield from block.options(block.state)
+            sure = [option for option in options if option.reward > self.slot_threshold]
+            ends = [option.slot for option in sure if option.tokens[-1] in block.stop_ids]
+            if sure := [option for option in sure if not ends or option.slot <= ends[0]]:
+                block.commit(sure)
+                return _decision(options, sure)
+        option, decision = yield from self.choose(block, rng)
+        block.commit([option])
+        return decision
+
+
+def _decision(options: Sequence[Option], chosen: Sequence[Option]) -> Decision:
+    return Decision([o.slot for o in options], [o.slot for o in chosen], [o.reward for o in options])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,9 +74,26 @@ class Sequential(SlotMethod):
 
     name = "sequential"
 
-    def choose(self, block: Block, state: State, rng: Random) -> Program[Option]:
-        (option,) = yield from block.evaluate(state, block.open_slots(state)[:1])
-        return option
+    def choose(self, block: Block, rng: Random) -> Program[tuple[Option, Decision]]:
+        slots = block.open_slots(block.state)
+        (option,) = yield from block.evaluate(block.state, slots[:1])
+        return option, Decision(slots, [option.slot])
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomOrder(SlotMethod):
+    """Fill any open slot that has text."""
+
+    name = "random"
+
+    def choose(self, block: Block, rng: Random) -> Program[tuple[Option, Decision]]:
+        slots, empty = block.open_slots(block.state), {}
+        for slot in rng.sample(slots, len(slots)):
+            (option,) = yield from block.evaluate(block.state, [slot])
+            if block.has_text(option):
+                return option, Decision(slots, [slot])
+            empty[slot] = option
+        return empty[slots[0]], Decision(slots, slots[:1])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,9 +102,10 @@ class Confidence(SlotMethod):
 
     name = "confidence"
 
-    def choose(self, block: Block, state: State, rng: Random) -> Program[Option]:
-        options = yield from block.options(state)
-        return max(options, key=lambda option: option.reward)
+    def choose(self, block: Block, rng: Random) -> Program[tuple[Option, Decision]]:
+        options = yield from block.options(block.state)
+        best = max(options, key=lambda option: option.reward)
+        return best, _decision(options, [best])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,12 +133,12 @@ class MCTS(SlotMethod):
         if not self.rollout_temperature > 0:
             raise InputError(f"rollout_temperature must be above 0, not {self.rollout_temperature}")
 
-    def choose(self, block: Block, state: State, rng: Random) -> Program[Option]:
-        options = yield from block.options(state)
+    def choose(self, block: Block, rng: Random) -> Program[tuple[Option, Decision]]:
+        options = yield from block.options(block.state)
         if len(options) == 1:
-            return options[0]
-        if _VISITS_PER_ORDER * math.factorial(len(block.open_slots(state))) <= self.simulations:
-            yield from block.evaluate_all_from(state)
+            return options[0], _decision(options, options)
+        if _VISITS_PER_ORDER * math.factorial(len(block.open_slots(block.state))) <= self.simulations:
+            yield from block.evaluate_all()
         tree = TreeSearch(
             block.options,
             rng,
@@ -110,4 +147,5 @@ class MCTS(SlotMethod):
             self.reward_weight,
             self.terminal_value,
         )
-        return most_visited((yield from tree.search(state, self.simulations)))
+        best = most_visited((yield from tree.search(block.state, self.simulations)))
+        return best, _decision(options, [best])

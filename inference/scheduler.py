@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from slotwise.inference.queries import Prediction, Query, answer
+from slotwise.inference.passes import answer
+from slotwise.inference.queries import Prediction, Query
 
 T = TypeVar("T")
 Program = Generator[list[Query], list[Prediction], T]
@@ -35,7 +36,8 @@ def metered(program: Program[T]) -> Program[tuple[T, int]]:
     try:
         queries = next(program)
         while True:
-            tokens += sum(len(row.tokens) for row in {query.row for query in queries})
+            rows = {query.row for query in queries}
+            tokens += sum(len(row.tokens) * (2 if row.unguided else 1) for row in rows)
             queries = program.send((yield queries))
     except StopIteration as stop:
         return stop.value, tokens

@@ -6,16 +6,30 @@ from typing import TYPE_CHECKING, Any
 from slotwise.errors import InputError
 
 if TYPE_CHECKING:
-    from slotwise.inference import MCTS, Confidence, Denoise, Result, Sequential, Think, generate
+    from slotwise.inference import (
+        MCTS,
+        Autoregressive,
+        Confidence,
+        Denoise,
+        Infill,
+        RandomOrder,
+        Result,
+        Sequential,
+        Think,
+        generate,
+    )
     from slotwise.models.loading import load
     from slotwise.models.model import Model
 
 __all__ = [
     "MCTS",
+    "Autoregressive",
     "Confidence",
     "Denoise",
+    "Infill",
     "InputError",
     "Model",
+    "RandomOrder",
     "Result",
     "Sequential",
     "Think",

@@ -1,6 +1,7 @@
 import dataclasses
 import math
 from collections import Counter
+from random import Random
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ import slotwise
 from slotwise import MCTS, Confidence, Denoise, InputError, Sequential, Think, generate
 from slotwise.inference.canvas import Canvas
 from slotwise.inference.evaluator import judge
-from slotwise.inference.queries import Prediction, Query, Row, answer
+from slotwise.inference.passes import answer
+from slotwise.inference.queries import Prediction, Query, Row, Sampling
 from slotwise.inference.scheduler import run
 from slotwise.inference.slots import Block
 from slotwise.tasks import Task, get_task
@@ -109,7 +111,7 @@ def test_evaluating_all_states_up_front_saves_passes_and_changes_no_choice(model
     (fast,) = generate(model, PROMPTS[0], method)
     assert len(passes) <= 4 * 3 + 1
 
-    monkeypatch.setattr(Block, "evaluate_all_from", lambda *_: [])
+    monkeypatch.setattr(Block, "evaluate_all", lambda *_: [])
     (lazy,) = generate(model, PROMPTS[0], method)
     assert (fast.token_ids, fast.slot_order) == (lazy.token_ids, lazy.slot_order)
 
@@ -125,7 +127,7 @@ def test_forward_tokens_are_the_tokens_that_ran(model):
 
 def test_samples_follow_the_models_distribution(model):
     row, count = Row((5, 17, model.mask_id), (2,)), 2000
-    predictions = answer([Query(model, row, 2.0, [draw / count]) for draw in range(count)])
+    predictions = answer([Query(model, row, Sampling(2.0), [draw / count]) for draw in range(count)])
     logits = model.logits([row.tokens])[0, 2].index_fill(0, torch.tensor(model.mask_id), -math.inf)
     shares = torch.bincount(torch.tensor([p.tokens[0] for p in predictions]), minlength=len(logits)) / count
     torch.testing.assert_close(shares, (logits / 2).softmax(0), atol=1.5 / count, rtol=0)
@@ -144,7 +146,7 @@ def test_mask_is_never_predicted(model):
 
 def scripted(method, model, script):
     """Run a method against a model that always predicts `script[offset]`, a token and its probability."""
-    program, order = method.fill(Canvas.new(model, (1,), len(script)), None), []
+    program, order = method.write(model, (1,), Random(0), (model.mask_id,) * len(script)), []
     try:
         queries = next(program)
         while True:
@@ -156,7 +158,8 @@ def scripted(method, model, script):
 
 
 def test_eos_fills_what_follows_a_stop_token_where_training_does(model):
-    block = Block(Canvas.new(model, (1,), 8), range(6), slot_size=2, token_threshold=None)
+    canvas = Canvas.new(model, (1,), (model.mask_id,) * 8)
+    block = Block(canvas, canvas.blocks_of_slots(2, 3)[0], token_threshold=None)
     stop = model.renderer.end_of_turn
     fill = dict.fromkeys(range(4, 8), model.eos_id) if model.card.attention == "full" else {}
     assert block.written(((1, (7, stop)),)) == {2: 7, 3: stop} | fill

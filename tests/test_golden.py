@@ -1,6 +1,7 @@
 """Agreement with the authors' own code. SLOTWISE_GOLDENS names another folder of cases to check."""
 
 import json
+import math
 import os
 from pathlib import Path
 
@@ -74,32 +75,46 @@ def test_golden_loss(folder, case):
     assert loss.item() == pytest.approx(case["loss"], abs=SUITES[folder]["tolerance"]["loss_abs"])
 
 
-def is_plain_llada(case):
+def method_of(case):
+    """The authors' settings in ours."""
     settings = case["settings"]
-    return (
-        "llada" in case["decoder"]
-        and settings.get("cache", "none") == "none"
-        and not settings.get("cfg_scale")
+    width = settings.get("gen_length") or settings["max_new_tokens"]
+    if case["decoder"] == "generate_refusion":
+        slots = math.ceil(width / settings["slot_size"])
+        return slotwise.Infill(
+            max_new_tokens=slots * settings["slot_size"],
+            slots_per_block=slots // settings["serial_num_blocks"],
+            **{name: settings[name] for name in ("slot_size", "slot_threshold", "token_threshold")},
+        )
+    return slotwise.Denoise(
+        max_new_tokens=width,
+        schedule="dream" if "dream" in case["decoder"] else "llada",
+        order={"entropy": "entropy", "topk_margin": "margin"}.get(settings.get("alg"), "confidence"),
+        guidance=settings.get("cfg_scale", 0),
+        cache={"none": None}.get(settings.get("cache"), settings.get("cache")),
+        eos_last=False,
+        **{name: settings.get(name) for name in ("steps", "block_length", "threshold")},
     )
 
 
-@cases("decode", is_plain_llada)
-def test_golden_denoise(folder, case):
-    model, settings = load(folder, case["adapter"]), case["settings"]
+@cases("decode")
+def test_golden_decode(folder, case):
+    model = load(folder, case["adapter"])
     masks = case.get("attention_mask") or [[1] * len(prompt) for prompt in case["prompt"]]
     prompts = [
         [t for t, real in zip(*pair, strict=True) if real] for pair in zip(case["prompt"], masks, strict=True)
     ]
-    method = slotwise.Denoise(
-        max_new_tokens=settings["gen_length"],
-        steps=settings["steps"],
-        block_length=settings["block_length"],
-        threshold=settings.get("threshold"),
-        eos_last=False,
-    )
 
-    results = slotwise.generate(model, prompts, method)
+    results = slotwise.generate(model, prompts, method_of(case))
 
+    if "commit_order" in case:
+        committed = [place // case["settings"]["slot_size"] for place in case["commit_order"][0]]
+        slots, order = list(dict.fromkeys(committed)), results[0].slot_order
+        if case["gap_before_eos"]:  # the authors' decoder stops with slots open before EOS; ours goes on
+            assert order[: len(slots)] == slots != order
+            assert sorted(order) == list(range(max(slots) + 1))
+            return
+        assert order == slots
     expected = [output[: [*output, model.eos_id].index(model.eos_id)] for output in case["output"]]
     assert [result.token_ids for result in results] == expected
 

@@ -1,13 +1,11 @@
 """Who may see whom, and attention over a cache of shared prefixes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -30,24 +28,12 @@ def visibility(attention: Attention, real: Tensor) -> Tensor:
 
 @dataclass
 class Cache:
-    """The keys and values that a batch's rows attend to besides their own.
+    """The keys and values that a batch attends to besides its own."""
 
-    Each stored sequence is [tokens, layers, 2, kv_heads, head_dim]. Rows share them: a row's copy
-    exists for one layer at a time.
-    """
-
-    past: Tensor | None = None  # [sequences, m, layers, 2, kv_heads, head_dim], padded on the right
-    owner: Tensor | None = None  # [b], the sequence that each row continues
-    real: Tensor | None = None  # [b, m]
+    past: Tensor | None = None  # [b, m, layers, 2, kv_heads, head_dim]
+    visible: Tensor | None = None  # [b, n, m], who may see which of them
     keep: bool = False
     _kept: list[Tensor] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, sequences: Sequence[Tensor], owners: Sequence[int], keep: bool = False) -> "Cache":
-        past = pad_sequence(list(sequences), batch_first=True) if len(sequences) > 1 else sequences[0][None]
-        lengths = torch.tensor([len(sequences[owner]) for owner in owners], device=past.device)
-        real = torch.arange(past.shape[1], device=past.device) < lengths[:, None]
-        return cls(past, torch.tensor(owners, device=past.device), real, keep)
 
     def join(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """A layer's keys and values, [b, kv_heads, n, head_dim], with the past ones before them."""
@@ -55,7 +41,7 @@ class Cache:
             self._kept.append(torch.stack([key, value], 1))
         if self.past is None:
             return key, value
-        past_key, past_value = self.past[self.owner, :, layer].permute(2, 0, 3, 1, 4)
+        past_key, past_value = self.past[:, :, layer].permute(2, 0, 3, 1, 4)
         return torch.cat([past_key, key], 2), torch.cat([past_value, value], 2)
 
     def kept(self) -> Tensor:
@@ -65,8 +51,8 @@ class Cache:
 
 def additive_mask(visible: Tensor, cache: Cache | None, dtype: torch.dtype) -> Tensor:
     """[b, 1, n or 1, m + n]. Given anything less, the stock classes silently impose their own causal mask."""
-    if cache is not None and cache.real is not None:
-        visible = torch.cat([cache.real[:, None, :].expand(-1, visible.shape[1], -1), visible], 2)
+    if cache is not None and cache.visible is not None:
+        visible = torch.cat([cache.visible, visible.expand(-1, cache.visible.shape[1], -1)], 2)
     mask = torch.zeros(visible.shape, dtype=dtype, device=visible.device)
     # Finite, so that a padding token that sees nothing does not spread NaN.
     return mask.masked_fill_(~visible, torch.finfo(dtype).min / 2)[:, None]

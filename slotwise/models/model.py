@@ -52,15 +52,16 @@ class Model:
         scored: tuple[Tensor, Tensor],
         cache: Cache | None = None,
         wrapped: nn.Module | None = None,
+        successors: bool = False,
     ) -> Tensor:
         """The logits, [k, vocab], that predict the `scored` places. No other place reaches the head.
 
-        tokens, positions: [b, n]. visible: [b, n or 1, n], who may see whom; every token sees its
-        row's part of `cache`. scored: rows [k] and columns [k]. `wrapped` is the network inside
-        DDP or DeepSpeed, whose own forward must run.
+        tokens, positions: [b, n]. visible: [b, n or 1, n], who may see whom. scored: rows [k] and
+        columns [k]. `wrapped` is the network inside DDP or DeepSpeed, whose own forward must run.
+        With `successors`, the logits predict the place after each scored one.
         """
         rows, columns = scored
-        if self.family.shifted:
+        if self.family.shifted and not successors:
             # A row's first token has nothing but padding before it, and reads its own logits.
             before = (columns - 1).clamp(min=0)
             sees = visible.expand(-1, tokens.shape[1], -1)

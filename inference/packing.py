@@ -1,0 +1,132 @@
+"""Laying rows out as tensors, with little padding and one copy of each cached prefix."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slotwise.inference.queries import Prefix, Row
+from slotwise.models.attention import Cache, visibility
+from slotwise.models.model import Model
+
+_LINE_TOKENS = 256  # attention over a line is quadratic, though its rows do not see each other
+_CACHED_PER_TOKEN = 8  # this many cached tokens count as one, for the keys copied in each layer
+
+
+class Line:
+    """Rows that lie end to end in one sequence of a batch, because they start from the same prefix."""
+
+    def __init__(self) -> None:
+        self.rows: list[Row] = []
+        self.segments: dict[int, Tensor] = {}  # of the rows' prefixes, by identity
+        self.tokens = self.scored = 0
+
+    def add(self, row: Row) -> None:
+        self.rows.append(row)
+        self.tokens += len(row.tokens)
+        self.scored += len(row.scored)
+        if row.prefix:
+            self.segments.update({id(segment): segment for segment in row.prefix.segments})
+
+    @property
+    def cached(self) -> int:
+        return sum(segment.shape[0] for segment in self.segments.values())
+
+    def sees(self) -> np.ndarray:
+        """[tokens, cached]: which of the segments' entries are in each token's own prefix."""
+        column = {key: index for index, key in enumerate(self.segments)}
+        table = np.zeros((len(self.rows), len(column)), bool)
+        for index, row in enumerate(self.rows):
+            if row.prefix:
+                table[index, [column[id(segment)] for segment in row.prefix.segments]] = True
+        table = table.repeat([segment.shape[0] for segment in self.segments.values()], 1)
+        return table.repeat([len(row.tokens) for row in self.rows], 0)
+
+
+def pack(rows: Iterable[Row], most_tokens: int, most_scored: int) -> Iterator[list[Line]]:
+    """Batches within both limits, unless one row exceeds them. At most a sixteenth of one is padding."""
+    batch: list[Line] = []
+    padding = cached = scored = 0
+    for line in sorted(_lines(rows, min(_LINE_TOKENS, most_tokens)), key=lambda line: -line.tokens):
+        own = line.cached // _CACHED_PER_TOKEN
+        if batch:
+            padding += batch[0].tokens - line.tokens
+            tokens = (len(batch) + 1) * (batch[0].tokens + max(cached, own))
+            if tokens > most_tokens or padding > most_tokens // 16 or scored + line.scored > most_scored:
+                yield batch
+                batch, padding, cached, scored = [], 0, 0, 0
+        batch.append(line)
+        cached, scored = max(cached, own), scored + line.scored
+    yield batch
+
+
+def _lines(rows: Iterable[Row], most_tokens: int) -> Iterator[Line]:
+    by_start: dict[int, list[Line]] = defaultdict(list)
+    for row in rows:
+        lines = by_start[id(row.prefix.segments[0] if row.prefix else row)]
+        if not lines or lines[-1].tokens + len(row.tokens) > most_tokens:
+            lines.append(Line())
+        lines[-1].add(row)
+    return itertools.chain.from_iterable(by_start.values())
+
+
+def forward(model: Model, lines: Sequence[Line]) -> tuple[Tensor, dict[Row, Prefix]]:
+    """The logits, [scored columns in the rows' order, vocab], and the prefixes that rows asked to keep."""
+    shape = len(lines), lines[0].tokens
+    tokens, positions, owners = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.full(shape, -1)
+    scored_lines: list[int] = []
+    scored_columns: list[int] = []
+    kept = []
+    for index, line in enumerate(lines):
+        start = 0
+        for owner, row in enumerate(line.rows):
+            own = index, slice(start, start + len(row.tokens))
+            tokens[own], owners[own] = row.tokens, owner
+            positions[own] = np.arange(len(row.tokens)) if row.positions is None else row.positions
+            scored_columns += [start + column for column in row.scored]
+            if row.keep:
+                kept.append((row, index, start))
+            start += len(row.tokens)
+        scored_lines += [index] * line.scored
+
+    def send(array: object) -> Tensor:
+        return torch.as_tensor(array, device=model.device)
+
+    owner_of = send(owners)
+    visible = visibility(model.card.attention, owner_of >= 0)
+    if any(len(line.rows) > 1 for line in lines):
+        visible = visible & (owner_of[:, :, None] == owner_of[:, None, :])
+    cache = _cache(lines, keep=bool(kept))
+    scored = send(np.array(scored_lines, np.int64)), send(np.array(scored_columns, np.int64))
+    logits = model.forward(
+        send(tokens), send(positions), visible, scored, cache, successors=lines[0].rows[0].successors
+    )
+    if not kept:
+        return logits, {}
+    memory = cache.kept()
+    # Copies, so that a prefix does not hold on to its whole batch.
+    return logits, {
+        row: Prefix(
+            memory[index, start : start + row.keep].clone(memory_format=torch.contiguous_format), row.prefix
+        )
+        for row, index, start in kept
+    }
+
+
+def _cache(lines: Sequence[Line], keep: bool) -> Cache:
+    if not lines[0].segments:
+        return Cache(keep=keep)
+    longest = max(line.cached for line in lines)
+    first = next(iter(lines[0].segments.values()))
+    blank = first.new_zeros(first.shape[1:]).expand(longest, *first.shape[1:])
+    visible = np.zeros((len(lines), lines[0].tokens, longest), bool)
+    pieces: list[Tensor] = []
+    for index, line in enumerate(lines):
+        sees = line.sees()
+        visible[index, : sees.shape[0], : sees.shape[1]] = sees
+        pieces += [*line.segments.values(), blank[sees.shape[1] :]]
+    past = torch.cat(pieces).unflatten(0, (len(lines), longest))
+    return Cache(past, torch.as_tensor(visible, device=past.device), keep)

@@ -1,0 +1,88 @@
+"""Answering many queries in few forward passes."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from slotwise.inference.packing import Line, forward, pack
+from slotwise.inference.queries import Prediction, Query, Row
+from slotwise.inference.sampling import pick
+from slotwise.models.model import Model
+
+# A CPU is fastest while activations fit its cache; a GPU needs far more to be busy.
+CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 4096, 16384
+_LOGITS_AT_ONCE = 2**27
+
+
+@torch.inference_mode()
+def answer(queries: Sequence[Query], batch_tokens: int | None = None) -> list[Prediction]:
+    askers: dict[tuple, dict[Row, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for index, query in enumerate(queries):
+        row = query.row
+        kind = query.model, query.sampling, bool(query.given), row.prefix is None, row.successors
+        askers[kind][row].append(index)
+
+    predictions: dict[int, Prediction] = {}
+    for (model, sampling, *_), by_row in askers.items():
+        most_tokens = batch_tokens or (CPU_BATCH_TOKENS if model.device.type == "cpu" else GPU_BATCH_TOKENS)
+        for lines in pack(by_row, most_tokens, 2 * _LOGITS_AT_ONCE // model.network.config.vocab_size):
+            logits, prefixes = forward(model, lines)
+            if sampling.guidance:
+                logits = _guide(model, lines, logits, sampling.guidance)
+            asked, start = [], 0
+            for row in (row for line in lines for row in line.rows):
+                asked += [(index, start) for index in by_row[row]]
+                start += len(row.scored)
+            found = _predict([(queries[index], start) for index, start in asked], logits)
+            for (index, _), (tokens, confidences) in zip(asked, found, strict=True):
+                row = queries[index].row
+                predictions[index] = Prediction(
+                    tokens, confidences, prefixes[row] if row.keep else row.prefix
+                )
+    return [predictions[index] for index in range(len(queries))]
+
+
+def _guide(model: Model, lines: Sequence[Line], logits: Tensor, weight: float) -> Tensor:
+    """Classifier-free guidance. A guided row has no prefix, so it is a line of its own."""
+    blind = [Line() for _ in lines]
+    for line, twin in zip(lines, blind, strict=True):
+        assert line.rows[0].unguided is not None
+        twin.add(line.rows[0].unguided)
+    return forward(model, blind)[0].float().lerp_(logits.float(), 1 + weight)
+
+
+def _predict(asked: Sequence[tuple[Query, int]], logits: Tensor) -> list[tuple[list[int], list[float]]]:
+    """Each query's tokens and confidences, given where its rows of `logits` start. They share a sampling."""
+    model, _, sampling, *_ = asked[0][0]
+    # A predicted mask would leave its place open for ever.
+    banned = [*sampling.banned, model.mask_id] if model.family.diffusion else list(sampling.banned)
+    if sampling.among:
+        logits = logits[:, list(sampling.among)]
+    else:
+        logits[:, banned] = -torch.inf
+
+    places: list[int] = []
+    unstoppable: list[int] = []
+    for query, start in asked:
+        unstoppable += range(len(places), len(places) + query.unstoppable)
+        places += range(start, start + len(query.row.scored))
+    draws = [draw for query, _ in asked for draw in query.draws]
+    given = [token for query, _ in asked for token in query.given]
+    tokens: list[int] = []
+    confidences: list[float] = []
+    size = _LOGITS_AT_ONCE // logits.shape[1]
+    for start in range(0, len(places), size):
+        own = slice(start, start + size)
+        scores = logits[places[own]].float()
+        if going_on := [[index - start] for index in unstoppable if start <= index < start + size]:
+            scores[going_on, list(model.stop_ids)] = -torch.inf
+        picked, measured = pick(scores, sampling, draws[own], given[own])
+        tokens += picked
+        confidences += measured
+
+    tokens = [sampling.among[token] for token in tokens] if sampling.among else tokens
+    ends = itertools.accumulate((len(query.row.scored) for query, _ in asked), initial=0)
+    return [(tokens[a:b], confidences[a:b]) for a, b in itertools.pairwise(ends)]

@@ -1,0 +1,85 @@
+"""The finished parts of a long job, kept beside its output so that a rerun goes on where it stopped."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from filelock import FileLock, Timeout
+
+from slotwise.errors import InputError
+
+
+class Journal:
+    """JSON values by key, one to a line after a line of settings. Only their offsets are in memory."""
+
+    def __init__(self, file: BinaryIO, settings: Mapping[str, Any]) -> None:
+        self._file = file
+        self._offsets: dict[str, int] = {}
+        settings = json.loads(json.dumps(settings, default=str))
+        file.seek(0)
+        whole = 0
+        for line in file:
+            if not line.endswith(b"\n"):  # the job was killed while it wrote this one
+                break
+            try:
+                key, value = json.loads(line)
+            except ValueError:
+                raise InputError(f"{file.name} is damaged; delete it to start again") from None
+            if whole:
+                self._offsets[key] = whole
+            elif other := [name for name in value.keys() | settings if value.get(name) != settings.get(name)]:
+                raise InputError(
+                    f"{file.name} holds unfinished work with another {min(other)}; "
+                    "restore that setting, or delete the file to start again"
+                )
+            whole += len(line)
+        file.truncate(whole)
+        if not whole:
+            self._append("settings", settings)
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._offsets
+
+    def __getitem__(self, key: str) -> Any:
+        self._file.seek(self._offsets[key])
+        return json.loads(self._file.readline())[1]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._offsets[key] = self._append(key, value)
+
+    def _append(self, key: str, value: Any) -> int:
+        offset = self._file.seek(0, 2)
+        self._file.write(json.dumps([key, value]).encode() + b"\n")
+        self._file.flush()
+        return offset
+
+
+@contextmanager
+def journal_for(output: Path, settings: Mapping[str, Any]) -> Iterator[Journal]:
+    """`OUTPUT.journal`, for a block that ends by writing `output`. It is deleted when the block succeeds.
+
+    `settings` are those that decide the values; a rerun with others is refused.
+    """
+    path = output.with_name(f"{output.name}.journal")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(output.with_name(f".{output.name}.lock"), timeout=0).acquire()
+    except Timeout:
+        raise InputError(f"another process is writing {output}") from None
+    with lock:
+        if output.exists() and not path.exists():
+            raise InputError(f"{output} already exists; delete it or choose another output")
+        with path.open("a+b") as file:
+            journal = Journal(file, settings)
+            try:
+                yield journal
+            except BaseException:
+                if not len(journal):  # nothing to resume, so a rerun may change any setting
+                    path.unlink()
+                raise
+        path.unlink()
