@@ -1,9 +1,11 @@
 """`slotwise grade`: grade outputs, wherever they were made."""
 
 import json
+import os
 import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -11,12 +13,12 @@ from pathlib import Path
 
 from slotwise.errors import InputError, require_at_least, run_command
 from slotwise.files import Row, read_rows
-from slotwise.parallel import cores, in_order
 from slotwise.settings import parse, setting
 from slotwise.tasks import Grade, Problem, Task, TaskSettings
 from slotwise.tasks.cells import find_value, value
 
 MOST_WORKERS = 16  # by default; each may take a gigabyte or two
+_AHEAD = 4096  # outputs that may be graded while a slow one holds up the order
 
 
 @dataclass(kw_only=True)
@@ -37,7 +39,16 @@ def grade_all(
     task: Task, outputs: Iterable[tuple[Problem, str]], workers: int | None = None
 ) -> Iterator[Grade]:
     """Grades in the order of the outputs. Slow graders work in other processes, so threads suffice."""
-    return in_order(lambda pair: task.grade(*pair), outputs, workers or min(cores(), MOST_WORKERS))
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    pool, pending = ThreadPoolExecutor(workers or min(cores, MOST_WORKERS)), deque[Future[Grade]]()
+    try:
+        for problem, output in outputs:
+            pending.append(pool.submit(task.grade, problem, output))
+            while pending and (pending[0].done() or len(pending) > _AHEAD):
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _outputs(task: Task, rows: list[Row], path: Path, data: Path | None) -> Iterator[tuple[Problem, str]]:

@@ -22,6 +22,7 @@ _SENTENCE_END = re.compile(r"""[.!?](?:[\s$)"'*}]|\\[\])]|\\end\{[\w*]+\})*\Z"""
 _NO_END = re.compile(
     r"(?:\b(?:Mr|Mrs|Ms|Dr|St|vs|e\.g|i\.e)|(?<![\w'])[A-Z]|^[\s*#]*(?:Step )?\d+)\.\**\Z", re.M
 )
+_LEAD_IN = re.compile(r"(?:[:,]\**|^(?:#{1,3} |\*\*|Step \d+:).*[^.\n])\Z", re.MULTILINE)  # or a heading
 _CONTINUATION = re.compile(r"[a-z=,.]|\$\$|\\\[|\\begin")
 
 
@@ -33,7 +34,7 @@ def split_prose(text: str) -> list[str]:
             continue
         before = text[cuts[-1] : gap.start()].lstrip()
         if "\n" in gap[0]:
-            ends = not before.rstrip("*").endswith((":", ","))
+            ends = not _LEAD_IN.search(before)
         else:
             ends = bool(_SENTENCE_END.search(before[-40:])) and not _NO_END.search(before)
         if ends:

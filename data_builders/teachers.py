@@ -1,0 +1,96 @@
+"""The models that `slotwise sample` draws chains from: behind a server, or on this machine."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+from slotwise.chat import ChatServer, ServerSettings
+from slotwise.errors import require_at_least, require_probability
+from slotwise.files import Row
+from slotwise.settings import required, setting
+from slotwise.tasks import Task
+
+if TYPE_CHECKING:
+    from slotwise.inference.method import Method
+    from slotwise.inference.settings import InferenceSettings
+    from slotwise.models.model import Model
+
+TEMPERATURE = 0.7
+
+
+class Attempt(NamedTuple):
+    output: str
+    finished: bool
+    thoughts: Sequence[str] = ()  # if it was written thought by thought
+
+
+@dataclass(kw_only=True)
+class ServerTeacher(ServerSettings):
+    model_name_or_path: str = required("the model's name on the server")
+    temperature: float = setting(TEMPERATURE, "0 takes the most probable token")
+    top_p: float = setting(1.0, "sample among the most probable tokens that have this much probability")
+    max_new_tokens: int = setting(1024, "of one answer")
+    seed: int = setting(0, "of a problem's first sample; the others count up from it")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(0, self, "temperature")
+        require_at_least(1, self, "max_new_tokens")
+        require_probability(self, "top_p")
+
+    @property
+    def varies(self) -> bool:
+        return self.temperature > 0
+
+    def identity(self) -> Row:
+        """The settings that decide its answers. A server may come back at another address."""
+        return {"model_name_or_path": self.model_name_or_path} | self._sampling()
+
+    def attempts(self, task: Task, statements: list[str], seed: int) -> Iterator[tuple[int, Attempt]]:
+        for index, reply in self._server.replies(
+            list(map(task.prompt, statements)), seed=seed, **self._sampling()
+        ):
+            yield index, Attempt(*reply)
+
+    def _sampling(self) -> Row:
+        return {"temperature": self.temperature, "top_p": self.top_p, "max_tokens": self.max_new_tokens}
+
+    @cached_property
+    def _server(self) -> ChatServer:
+        return ChatServer(self, self.model_name_or_path)
+
+
+@dataclass
+class LocalTeacher:
+    """Any model by any method, so a tuned model can teach itself what its search finds."""
+
+    shared: "InferenceSettings"
+    method: "Method"
+
+    @property
+    def seed(self) -> int:
+        return self.method.seed
+
+    @property
+    def varies(self) -> bool:
+        return getattr(self.method, "temperature", 0) > 0
+
+    def identity(self) -> Row:
+        settings = asdict(self.shared) | asdict(self.method)
+        return {
+            name: settings[name]
+            for name in settings.keys() - {"seed", "device", "batch_size", "batch_tokens"}
+        }
+
+    def attempts(self, task: Task, statements: list[str], seed: int) -> Iterator[tuple[int, Attempt]]:
+        from slotwise.inference.generation import stream
+
+        (model, evaluator), method = self._models, replace(self.method, seed=seed)
+        batch = self.shared.batch_size, self.shared.batch_tokens
+        for index, result in stream(model, statements, method, task, evaluator, *batch):
+            yield index, Attempt(result.text or "", result.finished, result.thoughts)
+
+    @cached_property
+    def _models(self) -> "tuple[Model, Model | None]":
+        return self.shared.load_models()
