@@ -8,7 +8,7 @@ from slotwise.errors import InputError
 from slotwise.files import digest, stream_rows
 from slotwise.tasks.base import Problem, Step, Thoughts, steps_of
 
-FIELDS = {"problem": str, "seed": int, "thoughts": list, "accepted": bool}
+FIELDS = {"problem": str, "seed": int, "thoughts": list, "finished": bool, "accepted": bool}
 
 
 class Chains:
@@ -23,8 +23,9 @@ class Chains:
                 raise InputError(
                     f"{path}, row {number}: a chain of `slotwise sample` has {', '.join(FIELDS)}"
                 )
-            values = (digest(row["problem"]), row["seed"], json.dumps(row["thoughts"]), row["accepted"])
-            self._table.execute("INSERT INTO chains VALUES (?, ?, ?, ?)", values)
+            if row["finished"]:  # one that was cut off is not known to be wrong
+                values = (digest(row["problem"]), row["seed"], json.dumps(row["thoughts"]), row["accepted"])
+                self._table.execute("INSERT INTO chains VALUES (?, ?, ?, ?)", values)
 
     def _of(self, problem: Problem) -> dict[Thoughts, bool]:
         query = "SELECT thoughts, accepted FROM chains WHERE problem = ? ORDER BY seed"

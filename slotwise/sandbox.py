@@ -6,8 +6,10 @@ limits how much it may use. None needs privileges or namespaces, so they also wo
 
 import ctypes
 import errno
+import fcntl
 import marshal
 import os
+import re
 import resource
 import secrets
 import signal
@@ -15,14 +17,17 @@ import struct
 import subprocess
 import sys
 import sysconfig
+import termios
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import TemporaryFile, mkdtemp
 
-FILE_BYTES = 2**24  # of each file that a program writes, and of all that it prints
+FILE_BYTES = 2**24  # of what a program prints, and of each file that it writes
+WRITTEN_BYTES = 2**26  # of all of them together
 PATIENCE = 3  # a program that sleeps, or shares its core, gets this many times its CPU limit on the clock
 
 _CHILD = [sys.executable, "-S", "-P", "-B", "-Xutf8", str(Path(__file__).with_name("sandbox_child.py"))]
@@ -63,7 +68,7 @@ def run_program(parts: Sequence[str], seconds: int, megabytes: int, confined: bo
         limits[resource.RLIMIT_AS] = megabytes * 2**20
     token = secrets.token_hex()
     with ExitStack() as stack:
-        folder = stack.enter_context(TemporaryDirectory(prefix="slotwise-"))
+        stack.callback(_remove, folder := mkdtemp(prefix="slotwise-"))
         report, printed = (stack.enter_context(TemporaryFile()) for _ in range(2))
         job = {"parts": list(parts), "report": report.fileno(), "token": token.encode(), "limits": limits}
         job |= {"packages": _PACKAGES, "call_filter": _call_filter() if confined else None}
@@ -84,28 +89,50 @@ def run_program(parts: Sequence[str], seconds: int, megabytes: int, confined: bo
             pass_fds=descriptors,
             start_new_session=True,
         )
-        _finish(child, marshal.dumps(job), PATIENCE * seconds)
+        stopped = _finish(child, marshal.dumps(job), PATIENCE * seconds)
         report.seek(0)
         started, _, outcome = report.read(200).decode(errors="replace").partition("\n")
         if not started and child.returncode == 1:
             printed.seek(0)
-            raise OSError(f"the sandbox did not start: {printed.read().decode().strip().splitlines()[-1]}")
+            raise OSError(f"the sandbox did not start: {printed.read().decode(errors='replace')[-300:]}")
     if outcome == token:
         return None
-    return "timed out" if child.returncode == -signal.SIGKILL else outcome or "ended early"
+    return stopped or outcome or ("timed out" if child.returncode == -signal.SIGKILL else "ended early")
 
 
-def _finish(child: subprocess.Popen[bytes], job: bytes, seconds: float) -> None:
-    # Waiting with a time-out polls, which would double the time of a typical program.
-    timer = threading.Timer(seconds, child.kill)
-    timer.start()
+def _finish(child: subprocess.Popen[bytes], job: bytes, seconds: float) -> str | None:
+    """Wait for the child to end, and say why if it had to be stopped."""
+    ended, reasons, deadline = threading.Event(), [], time.monotonic() + seconds
+
+    def watch() -> None:  # in a thread, since polling for the end would double the time of a typical program
+        while not ended.wait(0.05):
+            if (late := time.monotonic() > deadline) or _written(child.pid) > WRITTEN_BYTES:
+                reasons.append("timed out" if late else "wrote too much")
+                return child.kill()
+
+    threading.Thread(target=watch).start()
     try:
         child.communicate(job)
     finally:
-        timer.cancel()
+        ended.set()
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)
         child.wait()
+    return next(iter(reasons), None)
+
+
+def _written(pid: int) -> int:
+    """The bytes that a process has written in all. The kernel's own limit is on each file alone."""
+    with suppress(OSError):
+        return sum(map(int, re.findall(r"wchar: (\d+)", Path(f"/proc/{pid}/io").read_text())))
+    return 0
+
+
+def _remove(folder: str) -> None:
+    if not any(Path(folder).iterdir()):
+        return Path(folder).rmdir()
+    for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):  # shutil.rmtree fails on a deep tree
+        subprocess.run([*command, folder], check=False)
 
 
 @cache
@@ -149,8 +176,6 @@ def _ruleset(folder: str) -> int:
 
 @cache
 def _call_filter() -> bytes:
-    import fcntl
-
     from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, Arg, SyscallFilter
 
     calls = SyscallFilter(ERRNO(errno.EACCES))
@@ -163,6 +188,7 @@ def _call_filter() -> bytes:
             calls.add_rule(ALLOW, name, Arg(flags, MASKED_EQ, os.O_ACCMODE, mode))
     for command in (fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL, fcntl.F_SETFL, fcntl.F_DUPFD_CLOEXEC):
         calls.add_rule(ALLOW, "fcntl", Arg(1, EQ, command))
+    calls.add_rule(ALLOW, "ioctl", Arg(1, EQ, termios.FIONBIO))  # asyncio's
     calls.add_rule(ALLOW, "prlimit64", Arg(2, EQ, 0))  # reading a limit, not raising it
     calls.add_rule(ALLOW, "clone", Arg(0, MASKED_EQ, _CLONE_THREAD, _CLONE_THREAD))
     calls.add_rule(

@@ -48,6 +48,19 @@ def shared_data(name):
     return path
 
 
+@pytest.fixture
+def build(tmp_path):
+    def build(task, *flags):
+        cli("thoughts", "--task", task, "--output", tmp_path / "out.jsonl", *flags)
+        return read_jsonl(tmp_path / "out.jsonl")
+
+    return build
+
+
+def targets(rows):
+    return [row["completion"][0]["content"] for row in rows]
+
+
 def character_tokenizer(size, special, end_of_turn):
     """One token per ASCII character, with the `special` tokens at the given ids."""
     words = {index: chr(index) if index < 128 else f"[{index}]" for index in range(size)}

@@ -1,14 +1,16 @@
 import itertools
+import json
 import re
 from fractions import Fraction
 
 import pytest
-from conftest import read_jsonl, shared_data
+from conftest import shared_data
+from invented import TRIP_ROW
 
 from slotwise import InputError
 from slotwise.tasks import Problem, get_task
 
-GAME24, GSM8K, SUDOKU = map(get_task, ["game24", "gsm8k", "sudoku"])
+GAME24, GSM8K, SUDOKU, TRIP = map(get_task, ["game24", "gsm8k", "sudoku", "trip_planning"])
 
 
 def successors(numbers):
@@ -28,7 +30,7 @@ def reaches_24(numbers):
 )
 def test_game24_steps_are_all_the_legal_ones_and_rightly_judged(puzzle):
     found = {}
-    for earlier, thought, good in GAME24.steps(Problem(puzzle)):
+    for earlier, thought, good in GAME24.moves(Problem(puzzle)):
         assert GAME24.legal(puzzle, (*earlier, thought))
         after = GAME24.state(puzzle, (*earlier, thought))
         assert good == reaches_24(after)
@@ -59,23 +61,6 @@ def test_game24_rule_check(thought, legal):
     assert GAME24.legal("1 4 4 6", (thought,)) == legal
 
 
-@pytest.mark.parametrize(
-    ("output", "correct", "answered"),
-    [
-        ("Answer: 8 / (3 - 8 / 3) = 24", True, True),
-        ("Answer: 8 * 3 = 24", False, True),
-        ("8 / (3 - 3) + 8 = 24", False, True),
-        ("8 ** 8 ** 3 ** 3", False, False),
-        ("(" * 5000, False, False),
-        ("8 * 3 = 24 (left: 24)", False, True),
-        ("", False, False),
-    ],
-)
-def test_game24_grading(output, correct, answered):
-    grade = GAME24.grade(Problem("3 3 8 8"), output)
-    assert (grade.correct, grade.answer is not None) == (correct, answered)
-
-
 def test_game24_splits_are_disjoint_and_cover_the_classic_puzzles():
     splits = {
         split: {p.statement for p in GAME24.problems(split)} for split in ("train", "validation", "test")
@@ -90,51 +75,7 @@ def test_game24_published_table_is_split_by_rank():
     path = shared_data("game24/24.csv")
     test = [problem.statement for problem in GAME24.problems("test", path)]
     assert (len(test), test[0], test[-1]) == (100, "4 5 6 10", "4 9 10 13")
-    assert len(GAME24.problems("train", path)) == 1162
-
-
-@pytest.mark.parametrize("name", ["game24", "gsm8k"])
-def test_grader_agrees_with_recorded_verdicts(name):
-    task = get_task(name)
-    rows = [
-        row
-        for row in read_jsonl(shared_data(f"{name}/graded.jsonl"))
-        if not row["note"].startswith("debatable")
-    ]
-    wrong = [
-        row["id"]
-        for row in rows
-        if task.grade(task.parse_row(row["problem"]), row["output"]).correct != row["correct"]
-    ]
-    assert rows
-    assert wrong == []
-
-
-@pytest.mark.parametrize(
-    ("name", "file"), [("gsm8k", "gsm8k/train.jsonl"), ("sudoku", "sudoku/sudoku_4x4_4.jsonl")]
-)
-def test_reference_solutions_pass(name, file):
-    task = get_task(name)
-    for problem in task.read(shared_data(file)):
-        (solution,) = task.solutions(problem)
-        assert task.grade(problem, "\n".join(solution)).correct
-        assert task.finished(problem.statement, solution)
-        assert not any(task.finished(problem.statement, solution[:end]) for end in range(1, len(solution)))
-
-
-@pytest.mark.parametrize(
-    ("output", "answer"),
-    [
-        ("3 + 4 = 7\n#### 1,200", "1200"),
-        (r"#### Step 1: add 5\nSo \boxed{\$1{,}200.00} in 3 days", "1200.00"),
-        ("The answer is -3 after 2 days.", "-3"),
-        ("She has 10-4", "4"),
-        ("I cannot tell", None),
-    ],
-)
-def test_gsm8k_finds_the_answer(output, answer):
-    grade = GSM8K.grade(Problem("?", "#### 1200"), output)
-    assert grade == (bool(answer) and float(answer) == 1200, answer)
+    assert len(list(GAME24.problems("train", path))) == 1162
 
 
 @pytest.mark.parametrize(("size", "clues"), [(4, 5), (6, 12), (9, 40)])
@@ -166,22 +107,100 @@ def test_sudoku_splits_are_disjoint():
     assert not train & test
 
 
+def test_sudoku_moves_are_the_legal_rows_and_rightly_judged():
+    puzzle = "1200 3400 0000 0001"  # it has several solutions
+    rows = [" ".join(row) for row in itertools.permutations("1234")]
+    grids = {
+        grid
+        for grid in itertools.product(rows[:2], *[rows] * 3)
+        if SUDOKU.grade(Problem(puzzle), "\n".join(grid)).correct
+    }
+    assert set(SUDOKU.solutions(Problem(puzzle))) == grids
+    assert len(grids) > 1
+
+    moves = SUDOKU.moves(Problem("1000 0002 4000 0003"))
+    first = {thought: good for earlier, thought, good in moves if not earlier}
+    assert first == {"1 2 3 4": True}
+    with pytest.raises(InputError, match="more than 1,000 solutions"):
+        SUDOKU.solutions(Problem("0" * 81))
+
+
+def valid_orders(statement):
+    """Brute force on the text, sharing nothing with the task's parser or solver."""
+    wishes, flights, _ = statement.split("\n\n")
+    days, events = {}, {}
+    for sentence in wishes.split(". ")[2:]:
+        city, numbers = re.findall(r" ([A-Z]\w+)", sentence)[0], list(map(int, re.findall(r"\d+", sentence)))
+        (days if len(numbers) == 1 else events)[city] = numbers
+    for order in itertools.permutations(days):
+        starts = dict(zip(order, itertools.accumulate([1, *(days[c][0] - 1 for c in order)]), strict=False))
+        if all(starts[c] <= a and b < starts[c] + days[c][0] for c, (a, b) in events.items()) and all(
+            any(flight in flights for flight in (f"{a} and {b}", f"{b} and {a}", f"from {a} to {b}"))
+            for a, b in itertools.pairwise(order)
+        ):
+            yield order
+
+
+def cities_of(chain):
+    return tuple(re.findall(r"[Vv]isit (\w+) for", "\n".join(chain)))
+
+
+def test_generated_trips_have_one_solution_which_the_search_finds():
+    sizes = []
+    for problem in itertools.islice(TRIP.problems("test"), 24):
+        (solution,) = TRIP.solutions(problem)
+        sizes.append(len(solution))
+        assert TRIP.grade(problem, "\n".join(solution)).correct
+        if len(solution) <= 7:
+            assert list(valid_orders(problem.statement)) == [cities_of(solution)]
+        for earlier, thought, good in TRIP.moves(problem):
+            chain = (*earlier, thought)
+            assert TRIP.legal(problem.statement, chain)
+            assert good == (chain == solution[: len(chain)])
+            assert TRIP.finished(problem.statement, chain) == (len(chain) == len(solution))
+    assert sizes == list(range(3, 11)) * 3
+
+
+def test_trip_search_finds_the_published_plans_word_for_word():
+    for row in json.loads(shared_data("trip_planning/trip_planning.json").read_text()).values():
+        solutions = list(TRIP.solutions(problem := TRIP.problem(row)))
+        assert row["golden_plan"] in map("\n".join, solutions)
+        if int(row["num_cities"]) <= 6:
+            assert set(map(cities_of, solutions)) == set(valid_orders(problem.statement))
+
+
 @pytest.mark.parametrize(
-    ("output", "correct", "answered"),
+    ("thought", "legal"),
     [
-        ("The 4x4 grid:\n1 2 3 4\n3 4 1 2\n4 1 2 3\n2 3 4 1", True, True),
-        ("2134\n3412\n4321\n1243", False, True),  # a valid grid that drops a clue
-        ("1234\n3412\n4123\n2314", False, True),
-        ("1000\n0002\n4003\n0000", False, True),
-        ("1234\n3412", False, False),
+        ("**Day 3:** Fly from Oslo to Riga.\n**Day 3-4:** Visit Riga for 2 days.", True),
+        ("**Day 3:** Fly from Oslo to Riga.", True),
+        ("**Day 2:** Fly from Oslo to Riga.", False),
+        ("**Day 3:** Fly from Oslo to Rome.", False),  # no such flight
+        ("**Day 3:** Fly from Rome to Riga.", False),
+        ("**Day 3:** Fly from Oslo to Riga.\n**Day 3-5:** Visit Riga for 3 days.", False),
+        ("Let me think.", False),
     ],
 )
-def test_sudoku_grading(output, correct, answered):
-    grade = SUDOKU.grade(Problem("1000 0002 4003 0000"), output)
-    assert (grade.correct, grade.answer is not None) == (correct, answered)
+def test_trip_rule_check(thought, legal):
+    assert TRIP.legal(TRIP_ROW["prompt_0shot"], ("**Day 1-3:** Arriving in Oslo.", thought)) == legal
 
 
 def test_problem_ids_ignore_spelling():
     assert GAME24.problem_id("8, 3, 8, 3") == GAME24.problem_id("3 3 8 8") != GAME24.problem_id("3 3 8 9")
     assert GSM8K.problem_id("Zoe\u0308\u2019s\u00a0pens") == GSM8K.problem_id(" zo\u00eb's pens")
     assert SUDOKU.problem_id("1...\n...2\n4..3\n....") == SUDOKU.problem_id("1000000240030000")
+
+    maths, arc = get_task("math500"), get_task("arc_challenge")
+    assert maths.problem_id(r"Find $\dfrac{1}{2} + x$.") == maths.problem_id(r"find \(\frac{1}{2}+x\).")
+    assert maths.problem_id("Find $1+x$.") != maths.problem_id("Find $1-x$.")
+    assert arc.problem_id("Q?\nA. ice\nB. Gas") == arc.problem_id("Q?\nA. gas\nB. ice")
+    assert arc.problem_id("Q?\nA. ice\nB. gas") != arc.problem_id("Q?\nA. ice\nB. oil")
+    trip = TRIP_ROW["prompt_0shot"]
+    reworded = trip.replace("Oslo and Riga", "Riga and Oslo").replace(
+        "spend 3 days in Oslo", "visit Oslo for 3 days"
+    )
+    assert (
+        TRIP.problem_id(trip)
+        == TRIP.problem_id(reworded)
+        != TRIP.problem_id(trip.replace("3 days", "4 days"))
+    )

@@ -1,36 +1,23 @@
+import re
+import subprocess
+import sys
+
 import datasets
 import pytest
-from conftest import character_tokenizer, cli, read_jsonl, write_jsonl
+from conftest import character_tokenizer, cli, read_jsonl, shared_data, targets, write_jsonl
+from invented import GPQA_ROW, GSM8K_ROW, HUMANEVAL_ROW, MATH_ROW, MBPP_ROW, ROWS, TRIP_ROW
 from trl import apply_chat_template
 
 from slotwise import InputError
 from slotwise.tasks import Problem, get_task
 from slotwise.train.records import load_records
 
-WORD_PROBLEM = {
-    "question": "Ann has 2 pens and buys 3. How many?",
-    "answer": "She has 2+3 = <<2+3=5>>5 pens.\n#### 5",
-}
-
-
-@pytest.fixture
-def build(tmp_path):
-    def build(task, *flags):
-        cli("thoughts", "--task", task, "--output", tmp_path / "out.jsonl", *flags)
-        return read_jsonl(tmp_path / "out.jsonl")
-
-    return build
-
-
-def targets(rows):
-    return [row["completion"][0]["content"] for row in rows]
-
 
 def test_gsm8k_solution_becomes_one_record_per_line(build, tmp_path):
-    rows = build("gsm8k", "--data", write_jsonl(tmp_path / "in.jsonl", [WORD_PROBLEM, WORD_PROBLEM]))
+    rows = build("gsm8k", "--data", write_jsonl(tmp_path / "in.jsonl", [GSM8K_ROW, GSM8K_ROW]))
     assert targets(rows) == ["She has 2+3 = 5 pens.", "#### 5"]
     assert [(row["step"], row["thoughts"]) for row in rows] == [(0, []), (1, ["She has 2+3 = 5 pens."])]
-    assert {row["problem"] for row in rows} == {WORD_PROBLEM["question"]}
+    assert {row["problem"] for row in rows} == {GSM8K_ROW["question"]}
 
 
 def test_game24_chains_of_records_end_in_solutions(build):
@@ -97,4 +84,135 @@ def test_bad_input_is_named_and_leaves_the_old_output(build, tmp_path, content, 
 
 def test_input_is_never_overwritten(build, tmp_path):
     with pytest.raises(InputError, match="overwrite"):
-        build("gsm8k", "--data", write_jsonl(tmp_path / "out.jsonl", [WORD_PROBLEM]))
+        build("gsm8k", "--data", write_jsonl(tmp_path / "out.jsonl", [GSM8K_ROW]))
+
+
+@pytest.mark.parametrize("name", sorted(ROWS.keys() - {"arc_challenge", "gpqa_diamond"}))
+def test_thoughts_add_up_to_the_whole_answer_which_is_right(build, tmp_path, name):
+    task, data = get_task(name), write_jsonl(tmp_path / "in.jsonl", [ROWS[name]])
+    thoughts = build(name, "--data", data, "--unit", "thought")
+    (answer,) = targets(build(name, "--data", data, "--unit", "answer"))
+    assert len(thoughts) > 1
+    assert "\n".join(targets(thoughts)) == answer
+    assert [row["thoughts"] for row in thoughts] == [targets(thoughts[:end]) for end in range(len(thoughts))]
+    assert all(thought == thought.strip() for thought in targets(thoughts))  # as inference leaves them
+    assert task.grade(task.problem(ROWS[name]), answer).correct
+
+
+@pytest.mark.parametrize(
+    "thoughts",
+    [
+        ["Let $x = 1. Y$ be so.", "Then $y = 2.$", r"So $\boxed{3}$."],
+        ["We have\n\\begin{align*}\na &= 1. \\\\\n\nB &= 2.\n\\end{align*}", "So\n\\[\nA.\nB\n\\]\nholds."],
+        ['See:\n[asy]\nlabel("$A"); // One. Two\ndraw(A);\n[/asy]', "Mr. Li pays \\$5.", "J. Doe pays."],
+        ["It costs $5.", "Two cost $10.", "1. Add \\text{a. B} now.", "## Step 2\nAdd."],
+        ["So $3\\cdot 4 =\n\\frac{24}{2}$ holds.", "First \\boxed{1}.\nOr rather \\boxed{2}."],
+    ],
+)
+def test_worked_solutions_are_cut_between_sentences_only(thoughts):
+    assert get_task("math500").split("?", "\n".join(thoughts)) == tuple(thoughts)
+    if "\n" not in "".join(thoughts):
+        assert get_task("math500").split("?", " ".join(thoughts)) == tuple(thoughts)
+
+
+def test_no_real_solution_is_cut_inside_latex():
+    task = get_task("math500")
+    for problem in task.read(shared_data("math500/math_train_part.jsonl")):
+        for thought in next(task.solutions(problem)):
+            text = re.sub(r"\\[\\${}]", "", thought)
+            assert text.count("$") % 2 == 0
+            for opener, closer in ("{}", ("\\[", "\\]"), ("\\begin", "\\end"), ("[asy]", "[/asy]")):
+                assert text.count(opener) == text.count(closer)
+
+
+def test_code_is_cut_between_definitions():
+    code = 'import re\nimport os\n\n@cache\ndef a():\n    """\ndef not_one():\n    """\n# why\nclass B: pass'
+    assert get_task("mbpp").split("?", code) == (
+        "```python\nimport re\nimport os",
+        '@cache\ndef a():\n    """\ndef not_one():\n    """',
+        "# why\nclass B: pass\n```",
+    )
+
+
+def test_humaneval_learns_from_mbpp_in_its_own_form(build, tmp_path):
+    (row,) = build("humaneval", "--data", write_jsonl(tmp_path / "in.jsonl", [MBPP_ROW]), "--unit", "answer")
+    assert row["problem"].startswith('def root(x):\n    """Write a function to find a square root.\n')
+    assert targets([row]) == ["```python\nimport math\ndef root(x):\n  return math.sqrt(x)\n```"]
+
+
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [
+        ("math500", MATH_ROW | {"unique_id": "test/algebra/1.json"}),
+        ("mbpp", MBPP_ROW | {"task_id": 11}),
+        ("humaneval", HUMANEVAL_ROW | {"task_id": "HumanEval/0"}),
+        ("trip_planning", TRIP_ROW | {"prompt_5shot": "..."}),
+    ],
+)
+def test_published_test_rows_are_not_built_from(build, tmp_path, name, row):
+    with pytest.raises(InputError, match="holds the benchmark's test problems"):
+        build(name, "--data", write_jsonl(tmp_path / "in.jsonl", [row]))
+
+
+def test_mbpp_is_matched_by_description_and_by_number(build, tmp_path, capsys):
+    other_tests = {"test_list": ["assert root(1) == 1"]}
+    rows = [MBPP_ROW, MBPP_ROW | other_tests | {"task_id": 11}]
+    rows += [MBPP_ROW | {"task_id": number, "text": f"Task {number}."} for number in (701, 702)]
+    reworded = write_jsonl(
+        tmp_path / "sanitized.jsonl", [{"task_id": 701, "prompt": "Reworded."} | other_tests]
+    )
+    records = build("mbpp", "--data", write_jsonl(tmp_path / "in.jsonl", rows), "--exclude", reworded)
+    assert {row["problem"].partition("\n")[0] for row in records} == {"Task 702."}
+    assert "left out: 1 in the test set, 1 excluded" in capsys.readouterr().out
+
+
+def test_gpqa_from_a_file_needs_diamond_excluded(build, tmp_path):
+    data, chains = (write_jsonl(tmp_path / name, [GPQA_ROW]) for name in ("main.jsonl", "chains.jsonl"))
+    with pytest.raises(InputError, match="contain Diamond"):
+        build("gpqa_diamond", "--data", data, "--chains", chains)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["arc_challenge"], "no worked solutions; run `slotwise sample`"),
+        (["gsm8k", "--unit", "verdict"], "no search that lists wrong steps"),
+        (["gsm8k", "--any_move"], "any_move applies only"),
+        (["game24", "--candidates", 4], "goes with --unit verdict"),
+    ],
+)
+def test_impossible_records_are_refused(build, words, message):
+    with pytest.raises(InputError, match=message):
+        build(*words)
+
+
+@pytest.mark.parametrize("name", ["game24", "trip_planning", "sudoku"])
+def test_evaluator_records_say_which_candidates_are_good(build, name):
+    task, flags = get_task(name), ["--limit", 6, "--unit", "verdict", "--candidates", 3]
+    rows = build(name, *flags)
+    for row, letter in zip(rows, targets(rows), strict=True):
+        solutions = list(task.solutions(Problem(row["problem"])))
+        chains = [(*row["state"], candidate) for candidate in row["candidates"]]
+        assert row["good"] == [any(s[: len(chain)] == chain for s in solutions) for chain in chains]
+        assert set(row["good"]) == {True, False}
+        assert len(set(chains)) == len(chains) <= 3
+        assert row["good"][index := "ABC".index(letter)]
+        assert f"\n{letter}. {row['candidates'][index]}\n" in row["prompt"][0]["content"]
+    assert len(set(targets(rows))) > 1
+    assert rows == build(name, *flags) != build(name, *flags, "--seed", 1)
+
+
+def test_token_lengths_are_printed(build, checkpoints, tmp_path, capsys):
+    data = write_jsonl(tmp_path / "in.jsonl", [GSM8K_ROW])
+    first, second = build("gsm8k", "--data", data, "--tokenizer", checkpoints["autoregressive"])
+    short, long = (sum(len(message["content"]) for message in row["prompt"]) for row in (first, second))
+    assert f"prompt {short} / {long} / {long}, target 6 / 21 / 21" in capsys.readouterr().out
+
+
+def test_building_needs_no_torch_and_does_not_depend_on_hashing(tmp_path):
+    script = "import sys, slotwise.cli; slotwise.cli.main(); assert 'torch' not in sys.modules"
+    flags = "thoughts --task trip_planning --limit 16 --unit verdict --candidates 3 --output"
+    for seed in "12":
+        command = [sys.executable, "-c", script, *flags.split(), tmp_path / f"{seed}.jsonl"]
+        subprocess.run(command, env={"PYTHONHASHSEED": seed}, check=True, capture_output=True)
+    assert read_jsonl(tmp_path / "1.jsonl") == read_jsonl(tmp_path / "2.jsonl")

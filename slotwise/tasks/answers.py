@@ -71,7 +71,7 @@ def announced(output: str) -> Iterator[str]:
 
 def conclusion(output: str) -> str:
     """The last line of an output that announces nothing; empty if it was cut off in mid-sentence."""
-    text = re.sub(r"</\w+>", "", without_special_tokens(output)).rstrip(" *\r\n")
+    text = re.sub(r"</\w+>|\\boxed\{ ?\}", "", without_special_tokens(output)).rstrip(" *\r\n")
     line = text.rpartition("\n")[2].strip()
     return "" if len(line) > LONGEST_ANSWER or _CUT_OFF.search(line) else line
 
@@ -80,7 +80,7 @@ def final_number(output: str) -> str | None:
     """The number announced as the result, or else the last one of the conclusion."""
     for text in announced(output):
         # What follows the first sentence is comment, and what precedes its last equals sign is working.
-        sentence = re.split(r"\. |\(|\bbecause\b|\bsince\b", text.lstrip("\\( "), maxsplit=1)[0]
+        sentence = re.split(r"\. | \((?![^()]*\)[^()=]*=)|\bbecause\b|\bsince\b", text, maxsplit=1)[0]
         if numbers := _numbers(sentence.rpartition("=")[2]) or _numbers(text):
             return numbers[0]
     return next(reversed(_numbers(conclusion(output))), None)

@@ -138,7 +138,7 @@ def _blocks(text: str) -> list[str]:
 
 
 def _is_code(text: str) -> bool:
-    return bool(_CODE_START.search(text) or re.search(r"^\s*return\b", text.replace("\n\n", "\n"), re.M))
+    return bool(_CODE_START.search(text) or re.search(r"^[ \t]*+return\b", text, re.MULTILINE))
 
 
 def _without_prose(text: str) -> str:

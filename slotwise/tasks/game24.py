@@ -43,7 +43,8 @@ _SIGNS = {
     r"(?<=[\d)]) ?x ?(?=[\d(])|\\times|\\cdot|[\u00d7\u00b7]": " * ",
     r"\\div|\u00f7": " / ",
     r"[\u2212\u2013]": "-",
-    r"\\left|\\right|\\[()\[\], ]|[$`]|(?<![\d*])\*\*|\*\*(?![\d*]| [\d(])": "",
+    r"(?<=[\d)]) ?\*\* ?(?=\(*+\d)": " ^ ",  # a power, as opposed to bold type
+    r"\\left|\\right|\\[()\[\], ]|[$`]|\*\*": "",
     r"^\s*(?:\d[.)]|[-*]) +(?=[\w(])": "",  # a list's marker
     r"\[": "(",
     r"\]": ")",
@@ -51,7 +52,7 @@ _SIGNS = {
 _LOOSE_NUMBER = rf"-?\d{{1,12}}\.\d{{1,20}}|{_NUMBER}"
 _OPERAND = rf"\(?({_LOOSE_NUMBER})\)?"
 _LOOSE_STEP = re.compile(
-    rf"(?:[^=]*: *)?{_OPERAND} *([-+*/]) *{_OPERAND} *= *{_OPERAND}\.?"
+    rf"(?!.*(?i:answer))(?:[^=]*: *)?{_OPERAND} *([-+*/]) *{_OPERAND} *= *{_OPERAND}\.?"
     r"(?: *\((?i:left|remaining):?([^)]*)\).*)?"
 )
 # Signs that the game forbids are part of an expression, so that they spoil it.
@@ -219,7 +220,7 @@ def _apply(a: Number, sign: str, b: Number) -> Number | None:
 
 def _plain_lines(output: str) -> list[str]:
     lines = []
-    for line in without_special_tokens(output).splitlines():
+    for line in filter(str.strip, without_special_tokens(output).splitlines()):
         line = re.sub(r"</answer>|\\boxed|\\text", "", line[-_LONGEST_LINE:].replace("<answer>", "Answer: "))
         for spelling, sign in _SIGNS.items():
             line = re.sub(spelling, sign, line)
@@ -252,7 +253,7 @@ def _final_expression(lines: list[str]) -> str | None:
         sums = [
             text
             for text, numbers in found.items()
-            if numbers >= fewest_numbers and re.search(r"[-+*/]", text)
+            if numbers >= fewest_numbers and re.search(r"[-+*/^]", text)
         ]
         return max(sums, key=found.__getitem__, default=None)
 

@@ -18,9 +18,10 @@ _VERBATIM = ("[/asy]", "```")
 # A dollar that a sum of money follows, in a line where no later dollar closes a formula.
 _PRICE = re.compile(r"\$\d[^$\n\\^]*(?:\n|\Z|\s\$\d)")
 
+_LOOK_BACK = 100  # characters that decide whether a gap ends a sentence
 _SENTENCE_END = re.compile(r"""[.!?](?:[\s$)"'*}]|\\[\])]|\\end\{[\w*]+\})*\Z""")
 _NO_END = re.compile(
-    r"(?:\b(?:Mr|Mrs|Ms|Dr|St|vs|e\.g|i\.e)|(?<![\w'])[A-Z]|^[\s*#]*(?:Step )?\d+)\.\**\Z", re.M
+    r"(?:\b(?:Mr|Mrs|Ms|Dr|St|vs|e\.g|i\.e)|(?<![\w'])[A-Z]|^[ \t*#]*(?:Step )?\d+)\.\**\Z", re.M
 )
 _LEAD_IN = re.compile(r"(?:[:,]\**|^(?:#{1,3} |\*\*|Step \d+:).*[^.\n])\Z", re.MULTILINE)  # or a heading
 _CONTINUATION = re.compile(r"[a-z=,.]|\$\$|\\\[|\\begin")
@@ -32,11 +33,11 @@ def split_prose(text: str) -> list[str]:
     for gap in re.finditer(r"\s+", text):
         if not outside[gap.start()] or _CONTINUATION.match(text, gap.end()):
             continue
-        before = text[cuts[-1] : gap.start()].lstrip()
+        before = text, max(gap.start() - _LOOK_BACK, cuts[-1]), gap.start()
         if "\n" in gap[0]:
-            ends = not _LEAD_IN.search(before)
+            ends = not _LEAD_IN.search(*before)
         else:
-            ends = bool(_SENTENCE_END.search(before[-40:])) and not _NO_END.search(before)
+            ends = bool(_SENTENCE_END.search(*before)) and not _NO_END.search(*before)
         if ends:
             cuts.append(gap.start())
     return [text[start:end].strip() for start, end in itertools.pairwise([*cuts, len(text)]) if start < end]

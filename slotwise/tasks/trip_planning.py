@@ -154,7 +154,9 @@ class TripPlanning(Task):
         )
 
     def legal(self, statement: str, thoughts: Thoughts) -> bool:
-        return _trip(statement).follow("\n".join(thoughts)) is not None
+        """Only the heading may be a line that is no part of the plan."""
+        plans = len(thoughts) == 1 or _stay(thoughts[-1]) or _flight(thoughts[-1])
+        return bool(plans) and _trip(statement).follow("\n".join(thoughts)) is not None
 
     def problems(self, split: Split, data: Path | None = None) -> Iterable[Problem]:
         problems = super().problems(split, data)

@@ -1,0 +1,198 @@
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from conftest import cli, read_jsonl, targets, write_jsonl
+from invented import ARC_ROW, ROWS
+
+from slotwise import InputError
+from slotwise.chat import ServerError
+from slotwise.tasks import get_task
+
+KEY = "sk-invented-for-this-test"
+BY_SEED = [
+    ("Rocks are dead. Germs live. The answer is B.\nHope this helps!", "stop"),
+    ("<think>The answer is B.</think>Rocks are dead. Sand moves. The answer is E.", "stop"),
+    ("Germs live. The answer is B. But then", "length"),
+    ("Rocks are dead. Germs live. The answer is B.", "stop"),
+]
+
+
+def completion(text, reason="stop"):
+    return 200, {"choices": [{"message": {"role": "assistant", "content": text}, "finish_reason": reason}]}
+
+
+@pytest.fixture
+def server():
+    """A mock of the chat API, which replies with what `server.answer` makes of a request."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.requests.append(request | {"key": self.headers["Authorization"], "path": self.path})
+            status, body = server.answer(request)
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Retry-After-Ms", "1")
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.answer = [], lambda request: completion(*BY_SEED[request["seed"]])
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_jsonl(tmp_path / "arc.jsonl", [ARC_ROW | {"question": f"Question {n}?"} for n in range(3)])
+
+
+@pytest.fixture
+def sample(server, data, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+
+    def sample(*flags, output="chains.jsonl"):
+        teacher = ["--server_url", f"http://127.0.0.1:{server.server_port}/v1", "--model_name_or_path", "big"]
+        cli(
+            "sample",
+            "--task",
+            "arc_challenge",
+            "--data",
+            data,
+            *teacher,
+            "--output",
+            tmp_path / output,
+            *flags,
+        )
+        return read_jsonl(tmp_path / output)
+
+    return sample
+
+
+def test_only_accepted_chains_become_records(sample, server, build, data, tmp_path, capsys):
+    chains = sample()
+    assert [row["accepted"] for row in chains] == [True, False, False, True] * 3
+    assert "6 accepted, 3 wrong, 3 unfinished" in capsys.readouterr().out
+    assert {(r["path"], r["model"], r["key"], r["temperature"]) for r in server.requests} == {
+        ("/v1/chat/completions", "big", f"Bearer {KEY}", 0.7)
+    }
+
+    flags = ["arc_challenge", "--data", data, "--chains", tmp_path / "chains.jsonl", "--limit", 1]
+    right = ["Rocks are dead.", "Germs live.", "The answer is B."]
+    assert targets(build(*flags)) == right
+    assert targets(build(*flags, "--unit", "answer")) == ["\n".join(right)]
+    judged = {
+        row["prompt"][0]["content"].split("\n")[-3]: row["completion"][0]["content"]
+        for row in build(*flags, "--unit", "verdict")
+    }
+    assert judged == dict.fromkeys(right, "Yes") | {"Sand moves.": "No", "The answer is E.": "No"}
+    (choice,) = build(*flags, "--unit", "verdict", "--candidates", 4)
+    assert dict(zip(choice["candidates"], choice["good"], strict=True)) == {
+        "Germs live.": True,
+        "Sand moves.": False,
+    }
+
+
+def test_chains_of_excluded_problems_are_not_used(sample, build, data, tmp_path):
+    sample()
+    exclude = write_jsonl(tmp_path / "test.jsonl", read_jsonl(data)[1:])
+    rows = build("arc_challenge", "--data", data, "--chains", tmp_path / "chains.jsonl", "--exclude", exclude)
+    assert {row["problem"].partition("\n")[0] for row in rows} == {"Question 0?"}
+
+
+def test_a_dead_server_stops_the_build_which_then_resumes(sample, server, tmp_path):
+    whole, healthy = sample(output="whole.jsonl"), server.answer
+    server.requests.clear()
+    server.answer = lambda request: healthy(request) if len(server.requests) <= 5 else (500, {"error": KEY})
+
+    with pytest.raises(ServerError, match="500") as failure:
+        sample("--concurrency", 1, "--max_retries", 1)
+
+    assert not (tmp_path / "chains.jsonl").exists()
+    assert KEY not in str(failure.value) + "".join(path.read_text() for path in tmp_path.iterdir())
+    with pytest.raises(InputError, match="another temperature"):
+        sample("--temperature", 1)
+    server.requests.clear()
+    server.answer = healthy
+    assert sample() == whole
+    assert len(server.requests) == 12 - 5
+
+
+def test_rate_limits_are_waited_out_and_concurrency_is_bounded(sample, server):
+    busy, most = [], []
+
+    def answer(request):
+        if len(server.requests) == 1:
+            return 429, {}
+        busy.append(1)
+        time.sleep(0.1)
+        most.append(len(busy))
+        busy.pop()
+        return completion("The answer is B.")
+
+    server.answer = answer
+    assert [row["accepted"] for row in sample("--samples", 1, "--concurrency", 2)] == [True] * 3
+    assert max(most) == 2
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        (lambda _: (200, {"choices": []}), "not a chat completion"),
+        (lambda _: (200, "hello"), "not a chat completion"),
+        (lambda _: (404, {"error": {"message": "no such model"}}), "no such model"),
+        (lambda _: time.sleep(0.5) or completion("late"), "timed out"),
+    ],
+)
+def test_a_failed_request_is_never_taken_for_an_answer(sample, server, answer, message):
+    server.answer = answer
+    with pytest.raises(ServerError, match=message):
+        sample("--max_retries", 0, "--timeout", 0.2)
+
+
+@pytest.mark.parametrize("name", sorted(ROWS.keys() - {"arc_challenge", "gpqa_diamond"}))
+def test_a_teachers_chatter_is_left_out_of_the_chain(sample, server, tmp_path, name):
+    task = get_task(name)
+    (solution,) = task.solutions(task.problem(ROWS[name]))
+    server.answer = lambda _: completion("\n".join([*solution, "", "I hope that this helps you!"]))
+    (row,) = sample(
+        "--task", name, "--data", write_jsonl(tmp_path / "in.jsonl", [ROWS[name]]), "--samples", 1
+    )
+    assert (row["thoughts"], row["accepted"]) == (list(solution), True)
+
+
+def test_a_local_teacher_samples_by_seed(checkpoints, data, tmp_path):
+    def outputs(name, *flags):
+        teacher = [
+            "--model_name_or_path",
+            checkpoints["autoregressive"],
+            "--max_new_tokens",
+            6,
+            "--device",
+            "cpu",
+        ]
+        cli(
+            "sample", "--task", "arc_challenge", "--data", data, *teacher, "--output", tmp_path / name, *flags
+        )
+        return [row["output"] for row in read_jsonl(tmp_path / name)]
+
+    first = outputs("a.jsonl")
+    assert len(set(first)) == 12
+    assert outputs("b.jsonl", "--batch_size", 1, "--seed", 1, "--samples", 1) == first[1::4]
+
+
+@pytest.mark.parametrize("scratch_model", ["llada"], indirect=True)
+def test_a_tuned_model_learns_from_its_own_search(scratch_model, build, tmp_path):
+    data = write_jsonl(tmp_path / "in.jsonl", [{"Puzzles": "3 3 8 8"}, {"Puzzles": "1 2 3 4"}])
+    search = ["--model_name_or_path", scratch_model.card.base_model, "--method", "mcts", "--simulations", 4]
+    cli("sample", "--task", "game24", "--data", data, *search, "--output", tmp_path / "chains.jsonl")
+    assert [row["accepted"] for row in read_jsonl(tmp_path / "chains.jsonl")] == [True, False]
+    learnt = build("game24", "--data", data, "--chains", tmp_path / "chains.jsonl")
+    assert learnt == build("game24", "--data", data, "--limit", 1)
