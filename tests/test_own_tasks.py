@@ -58,6 +58,7 @@ def table(tmp_path):
     ("described", "row", "chain", "right", "wrong"),
     [
         ({"answer_type": "number"}, {"answer": 0}, ["The answer is 0."], "#### 0.0", "#### 10"),
+        ({"answer_type": "number"}, {"answer": 1e-5}, ["The answer is 0.00001."], "1/100000", "#### 1"),
         (
             {"answer_type": "number", "steps": "how"},
             {"answer": "1,200", "how": ["Add", "The answer is 1200"]},

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from string import ascii_uppercase
 from typing import ClassVar, get_args
@@ -11,7 +12,7 @@ from slotwise.errors import InputError, choose, unknown
 from slotwise.files import Row, read_yaml
 from slotwise.tasks.answers import announced, conclusion, grade_number
 from slotwise.tasks.base import NO_ANSWER, Grade, Problem, Split, Task, Thoughts, split_of
-from slotwise.tasks.cells import cell, find_cell, find_value, texts, value
+from slotwise.tasks.cells import cell, find_cell, texts, value
 from slotwise.tasks.choices import MultipleChoice, choice_problem
 from slotwise.tasks.math500 import Math500
 from slotwise.tasks.maths import grade_maths
@@ -40,10 +41,10 @@ class Table(Task):
         return self.own_problems("test") if self.files.keys() & {"all", "test"} else ()
 
     def parse_row(self, row: Row) -> Problem:
-        problem, steps = self.unsolved(row), find_value(row, self.described.get("steps", ""))
-        return problem._replace(
-            solution="\n".join(texts(steps)) if isinstance(steps, list) else steps and str(steps)
-        )
+        steps = find_cell(row, column := self.described["steps"]) if "steps" in self.described else None
+        if steps and steps.startswith(('["', "['", "[]")):  # a list
+            steps = "\n".join(texts(value(row, column)))
+        return self.unsolved(row)._replace(solution=steps)
 
     def unsolved(self, row: Row) -> Problem:
         question, answer = (cell(row, self.described.get(key, key)) for key in ("question", "answer"))
@@ -78,6 +79,8 @@ def _plain(text: str) -> str:
 class NumberTable(Table):
     def unsolved(self, row: Row) -> Problem:
         problem = super().unsolved(row)
+        if re.fullmatch(r"-?\d+(?:\.\d+)?[eE][-+]?\d\d?", problem.reference or ""):  # as 0.00001 is saved
+            return problem._replace(reference=f"{Decimal(problem.reference or 0):f}")
         if not re.fullmatch(
             r"-?\$?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:/[1-9]\d*|%)?", problem.reference or ""
         ):
