@@ -36,6 +36,11 @@ class SampleSettings(BuilderSettings):
             raise InputError(f"{self.output}: the output must be a .jsonl file")
 
 
+@dataclass(kw_only=True)
+class LocalSampleSettings(SampleSettings):
+    server_url: str | None = setting(None, "an OpenAI-compatible teacher; with --help, lists its settings")
+
+
 def read_settings(argv: list[str]) -> list[Any]:
     """The command's settings, and the teacher: a server if --server_url is given, or else a local model."""
     argv = expand_config(argv)
@@ -47,7 +52,7 @@ def read_settings(argv: list[str]) -> list[Any]:
     defaults = [f"--method={(name := peek(argv, 'method')[0] or Autoregressive.name)}"]
     if getattr(METHODS.get(name), "temperature", None) == 0:
         defaults.append(f"--temperature={TEMPERATURE}")
-    settings, shared, method = parse_with_method("sample", SampleSettings, defaults + argv)
+    settings, shared, method = parse_with_method("sample", LocalSampleSettings, defaults + argv)
     return [settings, LocalTeacher(shared, method)]
 
 
@@ -109,6 +114,7 @@ def main(argv: list[str]) -> None:
                 "accepted" if r["accepted"] else "wrong" if r["finished"] else "unfinished" for r in samples
             )
             counts.update(problems=1, solved=any(row["accepted"] for row in samples))
+            counts.update(distinct=len({row["output"] for row in samples}))
             yield from samples
         if not counts:
             raise InputError(f"no problems to sample for; left out: {describe(left_out)}")
@@ -117,7 +123,8 @@ def main(argv: list[str]) -> None:
         _draw(teacher, task, select(settings, task, left_out), seeds, journal)
         write_rows(settings.output, counted(_graded(task, select(settings, task, Counter()), seeds, journal)))
     chains = ", ".join(f"{counts[kind]:,} {kind}" for kind in ("accepted", "wrong", "unfinished"))
-    print(f"Wrote {counts['problems'] * len(seeds):,} chains to {settings.output}: {chains}")
+    total = counts["problems"] * len(seeds)
+    print(f"Wrote {total:,} chains ({counts['distinct']:,} distinct) to {settings.output}: {chains}")
     print(f"Problems with an accepted chain: {counts['solved']:,} of {counts['problems']:,}")
     print(f"Problems left out: {describe(left_out)}")
 

@@ -26,7 +26,7 @@ class ServerSettings:
     server_url: str = required(f"such as http://localhost:8000/v1; a key is read from {KEY_VARIABLE}")
     concurrency: int = setting(16, "requests in flight")
     timeout: float = setting(600.0, "seconds for one request")
-    max_retries: int = setting(5, "of a request that met a time-out, a rate limit or a server's error")
+    max_retries: int = setting(3, "of a request that met a time-out, a rate limit or a server's error")
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "concurrency")

@@ -46,7 +46,7 @@ _MAKE_DIR, _MAKE_FILE, _REFER, _TRUNCATE = (1 << bit for bit in (7, 8, 13, 14))
 _READ = _READ_FILE | _READ_DIR
 _OWN = _READ | _WRITE_FILE | _REMOVE_DIR | _REMOVE_FILE | _MAKE_DIR | _MAKE_FILE | _REFER | _TRUNCATE
 
-# Every other call fails: so no new process or program, no socket, no signal to others, no change of mode.
+# Every other call fails: so no new process or program, no network, no signal to others, no change of mode.
 _ALLOWED_CALLS = """
     read readv pread64 write writev pwrite64 lseek close dup dup2 dup3 pipe pipe2 fsync ftruncate
     stat lstat fstat newfstatat statx access faccessat faccessat2 readlink readlinkat getdents64 getcwd
@@ -129,10 +129,11 @@ def _written(pid: int) -> int:
 
 
 def _remove(folder: str) -> None:
-    if not any(Path(folder).iterdir()):
-        return Path(folder).rmdir()
-    for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):  # shutil.rmtree fails on a deep tree
-        subprocess.run([*command, folder], check=False)
+    try:
+        Path(folder).rmdir()
+    except OSError:  # shutil.rmtree would fail on a deep tree
+        for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
+            subprocess.run([*command, folder], check=False)
 
 
 @cache

@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -79,7 +80,7 @@ def sample(server, data, tmp_path, monkeypatch):
 def test_only_accepted_chains_become_records(sample, server, build, data, tmp_path, capsys):
     chains = sample()
     assert [row["accepted"] for row in chains] == [True, False, False, True] * 3
-    assert "6 accepted, 3 wrong, 3 unfinished" in capsys.readouterr().out
+    assert re.search(r"12 chains .12 distinct.* 6 accepted, 3 wrong, 3 unfinished", capsys.readouterr().out)
     assert {(r["path"], r["model"], r["key"], r["temperature"]) for r in server.requests} == {
         ("/v1/chat/completions", "big", f"Bearer {KEY}", 0.7)
     }

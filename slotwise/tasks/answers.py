@@ -16,7 +16,7 @@ _BETWEEN_BOXES = re.compile(
 # Ways to announce a result, the most deliberate first. A numbered heading is not one.
 _ANNOUNCEMENTS = [
     re.compile(r"#### *+(?=-?\$?\d)(?!\d+[.)] +[^\W\d])"),
-    re.compile(r"(?:^A:|\banswer\**(?: is\b| would be\b| ?:| ?=)|<answer>)(?:[\s:]|\*\*)*+", re.I | re.M),
+    re.compile(r"(?i:\banswer\**(?: is\b| would be\b| ?:| ?=)|<answer>)(?:[\s:]|\*\*)*+|\nA: (?=\S++\s*+\Z)"),
 ]
 # A line that stops inside a sum or a formula, or after a word that cannot end a sentence.
 _CUT_OFF = re.compile(

@@ -64,18 +64,14 @@ def parse_statement(statement: str) -> tuple[str, list[str]]:
 
 def _named_option(text: str, options: Sequence[str]) -> str | None:
     """The letter of the one option that a phrase names, by its letter or in full."""
-    letters = ascii_uppercase[: len(options) or None]
     text = _MARKUP.sub("", text).strip()
-    match = _LETTER.match(text)
-    by_letter = match and not _ANOTHER_LETTER.match(text, match.end()) and match[match.lastindex or 0].upper()
-    if by_letter and by_letter in letters and match and not text[match.end() :].strip(". "):
-        return by_letter
-    by_text = [
-        letter for letter, option in zip(letters, options, strict=False) if _plain(option) == _plain(text)
-    ]
-    if len(by_text) == 1:  # which comes first, so that "E. coli" is not option E
-        return by_text[0]
-    return by_letter if by_letter and by_letter in letters else None
+    letter, rest = None, text
+    if (match := _LETTER.match(text)) and not _ANOTHER_LETTER.match(text, match.end()):
+        letter, rest = match[match.lastindex or 0].upper(), text[match.end() :]
+    spelt_out = [index for index, option in enumerate(options) if _plain(option) == _plain(text)]
+    if len(spelt_out) == 1 and rest.strip(". "):  # so that "E. coli" is not option E
+        return ascii_uppercase[spelt_out[0]]
+    return letter if letter and letter in ascii_uppercase[: len(options) or None] else None
 
 
 def _plain(text: str) -> str:

@@ -16,7 +16,10 @@ FENCE = "```"
 LONGEST_OUTPUT = 100_000  # characters that are searched for code
 
 _PARSING = threading.Lock()  # graders run in threads, and warning filters are global
-_FENCE_LINE = re.compile(r"```+ ?([\w+-]*)[ \t]*$|\[/?PYTHON\]|\[(?:BEGIN|DONE)\]", re.MULTILINE)
+# Markdown's fence, or the tags that Code Llama and MBPP's few-shot prompt put around code.
+_FENCE_LINE = re.compile(
+    r"(?<!`)`{3,}+ ?([\w+-]*+)(?=[ \t]*(?:$|</))|(?<!\S)\[(?:/?PYTHON|BEGIN|DONE)\](?!\S)", re.MULTILINE
+)
 _CODE_START = re.compile(
     r"^(?:(?:async )?def \w+ ?\(|class \w+ ?[:(]|import \w|from [\w.]+ import |@\w)", re.M
 )
@@ -101,28 +104,32 @@ def find_code(output: str, tests: str = "") -> str:
         return next(iter(blocks), "")
     # A last attempt that was cut off does not undo a whole one.
     main = next(filter(parse, reversed(defining)), defining[-1])
-    helpers = [helper for block in blocks if block is not main for helper in _helpers(block, main)]
-    return "\n".join([*helpers, main])
+    return "\n".join([*_helpers([block for block in blocks if block is not main], main), main])
 
 
 def defined_names(code: str) -> list[str]:
     return re.findall(r"^(?:(?:async )?def +|class +|(?=\w+ ?= ?lambda))(\w+)", code, re.MULTILINE)
 
 
-def _helpers(block: str, main: str) -> list[str]:
-    """The imports and definitions of another block that the program mentions."""
-    wanted, tree = set(re.findall(r"\w+", main)) - set(defined_names(main)), parse(block)
+def _helpers(blocks: list[str], main: str) -> list[str]:
+    """The imports and definitions of other blocks that the program needs."""
+    helpers: list[str] = []
+    mentioned, known = set(re.findall(r"\w+", main)), set(defined_names(main))
+    for block in reversed(blocks):
+        tree, lines = parse(block), block.split("\n")
+        for node in reversed(tree.body[:100] if tree else []):
+            if (names := _names(node) - known) & mentioned:
+                first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+                helpers.insert(0, source := "\n".join(lines[first - 1 : node.end_lineno]))
+                mentioned.update(re.findall(r"\w+", source))
+                known |= names
+    return helpers
 
-    def names(node: ast.stmt) -> set[str]:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            return {(alias.asname or alias.name).partition(".")[0] for alias in node.names}
-        return {node.name} if isinstance(node, ast.FunctionDef | ast.ClassDef) else set()
 
-    return (
-        [ast.get_source_segment(block, node) or "" for node in tree.body if names(node) & wanted]
-        if tree
-        else []
-    )
+def _names(node: ast.stmt) -> set[str]:
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        return {(alias.asname or alias.name).partition(".")[0] for alias in node.names}
+    return {node.name} if isinstance(node, ast.FunctionDef | ast.ClassDef) else set()
 
 
 def _blocks(text: str) -> list[str]:

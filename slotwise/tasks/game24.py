@@ -286,7 +286,7 @@ def _evaluate(expression: str) -> tuple[Number | None, Numbers] | None:
 # The solver. Only the record builders and the choice of generated puzzles use it.
 
 
-@lru_cache(maxsize=2**17)
+@lru_cache(maxsize=2**14)
 def _sums(low: Number, high: Number, whole: bool) -> list[tuple[Number, str, Number, Number]]:
     """The distinct `a sign b = result` of two numbers. Sums and products put the higher one first."""
     forms = [(high, sign, low) for sign in _OPERATORS] + (
@@ -300,7 +300,7 @@ def _sums(low: Number, high: Number, whole: bool) -> list[tuple[Number, str, Num
     ]
 
 
-@lru_cache(maxsize=2**17)
+@lru_cache(maxsize=2**14)
 def _results(low: Number, high: Number, whole: bool) -> frozenset[Number]:
     return frozenset(result for *_, result in _sums(low, high, whole))
 
@@ -310,6 +310,14 @@ def _partners(number: Number) -> frozenset[Number]:
     """What makes 24 together with this number: every operation is undone by another."""
     candidates = _results(min(number, TARGET), max(number, TARGET), False)
     return candidates if number else candidates - {0}
+
+
+@lru_cache(maxsize=2**13)
+def _thirds(a: Number, b: Number) -> frozenset[Number]:
+    """Whatever might make 24 together with these two, neither of which is zero."""
+    last = (_partners(result) for result in _results(a, b, False))
+    first = (_results(*sorted((x, partner)), False) for x, y in ((a, b), (b, a)) for partner in _partners(y))
+    return frozenset().union(*last, *first)
 
 
 def _moves(numbers: Numbers, whole: bool) -> Iterator[Move]:
@@ -330,10 +338,19 @@ def _solvable(numbers: Numbers, whole: bool) -> bool:
         case (a, b, c):
             orders = ((a, b, c), (a, c, b), (b, c, a))
             return any(not _results(x, y, whole).isdisjoint(_partners(z)) for x, y, z in orders)
-    return any(_solvable(move.left, whole) for move in _moves(numbers, whole))
+    return any(_leads_on(move, whole) for move in _moves(numbers, whole))
+
+
+def _leads_on(move: Move, whole: bool) -> bool:
+    rest = list(move.left)
+    rest.remove(move.result)
+    # Most first moves are dead ends, and the two untouched numbers recur, so this spares most of the search.
+    if len(rest) == 2 and all(rest) and move.result not in _thirds(*rest):
+        return False
+    return _solvable(move.left, whole)
 
 
 @lru_cache(maxsize=2**14)
 def _judged_moves(numbers: Numbers, whole: bool, dead_ends: bool) -> list[tuple[str, Numbers, bool]]:
-    judged = ((move, _solvable(move.left, whole)) for move in _moves(numbers, whole))
+    judged = ((move, _leads_on(move, whole)) for move in _moves(numbers, whole))
     return [(str(move), move.left, good) for move, good in judged if good or dead_ends]

@@ -7,11 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from slotwise.tasks.answers import announced, conclusion
+from slotwise.tasks.answers import announced, conclusion, last_box, without_special_tokens
 from slotwise.tasks.base import NO_ANSWER, Grade
 
 _WORKER = [sys.executable, "-P", str(Path(__file__).with_name("maths_worker.py"))]
-_FORMULA = re.compile(r"\$\$?((?:\\.|[^$\\])+)(?:\$|\Z)|\\\((.+?)\\\)|\\\[(.+?)(?:\\\]|\Z)")
+_FORMULA = re.compile(r"(?<!\\)\$\$?((?:\\.|[^$\\])+)(?:\$|\Z)|\\\((.+?)\\\)|\\\[(.+?)(?:\\\]|\Z)")
 _NUMBER = re.compile(r"(?<![\w^])-?\d+(?:,\d{3})*(?:\.\d+)?(?:/\d+)?")
 _INTEGER = re.compile(r"0|-?[1-9]\d*")
 
@@ -29,10 +29,11 @@ def grade_maths(reference: str, output: str) -> Grade:
 
 def final_formula(output: str) -> str | None:
     """The announced result, or else the last formula of the conclusion."""
+    if box := last_box(without_special_tokens(output)):
+        return box.strip("$")
     if text := next(announced(output), None):
-        if not re.search(r"(?<!\\)\$|\\[(\[]", text):
-            return text.partition(". ")[0].rstrip(". ")
-        return next(iter(_formulas(text)), text)
+        # Without delimiters, a formula ends at the first full stop or word after it.
+        return next(iter(_formulas(text)), re.split(r"\. |(?<=[\d})]),? [a-z]{3}", text)[0].rstrip(". "))
     line = conclusion(output)
     if line and not re.search(r"(?<![\\\w])[^\W\d]{3,}|(?<!\\)\$|\\[(\[\]]", line):
         return line.rstrip(".") or None

@@ -19,6 +19,9 @@ from slotwise.tasks.maths import grade_maths
 
 KEYS = ("data", "question", "answer", "steps", "choices", "answer_type", "instruction")
 
+_NUMBER = re.compile(r"-?\$?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:/[1-9]\d*|%)?")
+_WITH_EXPONENT = re.compile(r"-?\d+(?:\.\d+)?[eE][-+]?\d\d?")  # as JSON and spreadsheets save 0.00001
+
 
 @dataclass(frozen=True)
 class Table(Task):
@@ -69,7 +72,9 @@ class Table(Task):
     def grade(self, problem: Problem, output: str) -> Grade:
         if not (answer := next(announced(output), None) or conclusion(output)):
             return NO_ANSWER
-        return Grade(_plain(answer) == _plain(problem.reference or ""), answer)
+        return Grade(
+            _plain(problem.reference or "") in map(_plain, (answer, answer.partition(". ")[0])), answer
+        )
 
 
 def _plain(text: str) -> str:
@@ -79,12 +84,10 @@ def _plain(text: str) -> str:
 class NumberTable(Table):
     def unsolved(self, row: Row) -> Problem:
         problem = super().unsolved(row)
-        if re.fullmatch(r"-?\d+(?:\.\d+)?[eE][-+]?\d\d?", problem.reference or ""):  # as 0.00001 is saved
-            return problem._replace(reference=f"{Decimal(problem.reference or 0):f}")
-        if not re.fullmatch(
-            r"-?\$?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:/[1-9]\d*|%)?", problem.reference or ""
-        ):
-            raise InputError(f"the answer {problem.reference!r} is not a number such as 1,200.5 or 3/4")
+        if _WITH_EXPONENT.fullmatch(answer := problem.reference or ""):
+            return problem._replace(reference=f"{Decimal(answer):f}")
+        if not _NUMBER.fullmatch(answer):
+            raise InputError(f"the answer {answer!r} is not a number such as 1,200.5 or 3/4")
         return problem
 
     def grade(self, problem: Problem, output: str) -> Grade:
@@ -129,23 +132,26 @@ ANSWER_TYPES = {"number": NumberTable, "math": MathsTable, "text": Table, "choic
 def table_task(path: Path) -> type[Task]:
     described = {key: setting for key, setting in read_yaml(path).items() if setting is not None}
     for key, setting in described.items():
-        if key not in KEYS:
-            raise unknown(f"key in {path}", str(key), KEYS)
-        parts = setting.values() if key == "data" and isinstance(setting, dict) else [setting]
-        if not all(
-            isinstance(part, str)
-            for part in (setting if key == "choices" and isinstance(setting, list) else parts)
-        ):
-            raise InputError(f"{path}: {key} must be text, not {setting!r}; put it in quotes")
+        _check(path, key, setting)
     if "answer_type" not in described:
         raise InputError(f"{path} needs an answer_type: one of {', '.join(ANSWER_TYPES)}")
     kind = choose("answer_type", described["answer_type"], ANSWER_TYPES)
     if "choices" in described and kind is not ChoiceTable:
         raise InputError(f"{path} names choices, so its answer_type must be choice")
     data = described.get("data", {})
-    for split in data.keys() - set(get_args(Split)) if isinstance(data, dict) else ():
-        raise unknown(f"split in {path}", str(split), get_args(Split))
     named = data if isinstance(data, dict) else {"all": data}
     files = {split: path.parent / Path(file).expanduser() for split, file in named.items()}
     instruction = described.get("instruction", kind.instruction)
     return type(kind.__name__, (kind,), {"described": described, "files": files, "instruction": instruction})
+
+
+def _check(path: Path, key: str, setting: object) -> None:
+    if key not in KEYS:
+        raise unknown(f"key in {path}", str(key), KEYS)
+    parts = setting if key == "choices" and isinstance(setting, list) else [setting]
+    if key == "data" and isinstance(setting, dict):
+        parts = list(setting.values())
+        for split in setting.keys() - set(get_args(Split)):
+            raise unknown(f"split in {path}", str(split), get_args(Split))
+    if not parts or not all(isinstance(part, str) for part in parts):
+        raise InputError(f"{path}: {key} must be text, not {setting!r}; put it in quotes")
