@@ -1,12 +1,14 @@
-"""The search alone, on environments that are tables."""
+"""The search on environments that are tables: the reference against the paper, and ours against the reference."""
 
 import dataclasses
 from random import Random
-from statistics import fmean
 
 import pytest
+import reference
 
 from slotwise.inference.mcts import Option, TreeSearch, most_visited
+
+APPENDIX_F = reference.Table({0: 0.35, 1: 0.78, 2: 0.52, 3: 0.41})
 
 
 def search(reward, slots, exploration=1.4, seed=0):
@@ -25,35 +27,59 @@ def finish(program):
     return stop.value.value
 
 
-def test_rollout_of_the_papers_appendix_b():
-    table, firsts = {2: 0.45, 3: 0.82, 4: 0.63}, []
-
-    def reward(state, slot):
-        if len(state) == 1 and slot == min(table.keys() - state):
-            firsts.append(state[0])
-        return table[slot]
-
-    tree = search(reward, table)
-    for _ in range(4000):
-        assert fmean(finish(tree.rollout(()))) == pytest.approx(0.633, abs=1e-3)
-    assert [firsts.count(slot) / 4000 for slot in table] == pytest.approx([0.221, 0.463, 0.316], abs=0.02)
+def test_reference_rollout_is_that_of_appendix_b():
+    paper = reference.Search(reference.Table({2: 0.45, 3: 0.82, 4: 0.63}), Random(0), c=1.4)
+    assert paper.rollout_policy([0.45, 0.82, 0.63]) == pytest.approx([0.221, 0.463, 0.316], abs=1e-3)
+    assert paper.rollout_policy([0.45, 0.63]) == pytest.approx([0.411, 0.589], abs=1e-3)
+    assert paper.rollout(()) == pytest.approx(0.633, abs=1e-3)
 
 
-def test_first_two_simulations_of_the_papers_appendix_f():
-    tree = search(lambda state, slot: [0.35, 0.78, 0.52, 0.41][slot], range(4))
+def test_reference_first_simulation_is_that_of_appendix_f2():
+    paper, root = reference.Search(APPENDIX_F, Random(0), c=1.4), reference.Node(())
+    paper.expand(root)
+    priors = [child.prior for child in root.children.values()]
+    assert priors == pytest.approx([0.170, 0.379, 0.252, 0.199], abs=1e-3)
+    assert paper.puct(root)[1] == pytest.approx(0.531, abs=1e-3)
 
-    root = finish(tree.search((), simulations=1))
-    priors = {child.option.slot: child.prior for child in root.children}
-    assert priors == pytest.approx({0: 0.170, 1: 0.379, 2: 0.252, 3: 0.199}, abs=1e-3)
-    assert [(c.option.slot, c.value) for c in root.children if c.visits] == [
-        (1, pytest.approx(0.533, abs=1e-3))
-    ]
+    children = paper.grow((), simulations=1).children
+    assert [child.visits for child in children.values()] == [0, 1, 0, 0]
+    assert children[1].q == pytest.approx(0.533, abs=1e-3)
 
-    (child,) = [child for child in finish(tree.search((), simulations=2)).children if child.visits]
-    assert (child.option.slot, child.visits) == (1, 2)
-    assert [(c.option.slot, c.value) for c in child.children if c.visits] == [
-        (2, pytest.approx(0.422, abs=1e-3))
-    ]
+
+def test_reference_second_simulation_is_that_of_appendix_f3():
+    paper = reference.Search(APPENDIX_F, Random(0), c=1.4)
+    scores = paper.puct(paper.grow((), simulations=1))
+    assert (scores[0], scores[1]) == pytest.approx((0.337, 0.909), abs=2e-3)
+
+    child = paper.grow((), simulations=2).children[1]
+    assert (child.visits, {slot: node.visits for slot, node in child.children.items()}) == (
+        2,
+        {0: 0, 2: 1, 3: 0},
+    )
+    assert child.children[2].q == pytest.approx(0.422, abs=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_search_has_the_references_visits_and_values(seed):
+    slots, c = range(2 + seed % 5), [0.3, 1.4, 50][seed % 3]
+
+    def reward(state, slot):  # depends on the order, and every other table is full of ties
+        rng = Random(f"{seed} {state} {slot}")
+        return rng.choice([0.25, 0.5]) if seed % 2 else rng.random()
+
+    class Environment:
+        def actions(self, state):
+            return {slot: (reward(state, slot), (*state, slot)) for slot in slots if slot not in state}
+
+    expected = reference.Search(Environment(), Random(seed), c).grow((), simulations=150).children
+    root = finish(search(reward, slots, c, seed).search((), simulations=150))
+
+    assert {child.option.slot: child.visits for child in root.children} == {
+        s: n.visits for s, n in expected.items()
+    }
+    assert [child.value for child in root.children] == pytest.approx(
+        [expected[child.option.slot].q for child in root.children]
+    )
 
 
 def test_looking_ahead_overrules_a_tempting_first_slot():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch.utils.data import Sampler
 
+from slotwise.train.doubt import Doubt
 from slotwise.train.objectives import Batch, Objective
 from slotwise.train.records import Example
 
@@ -20,6 +21,7 @@ class Batcher:
     eos_id: int
     width: int
     seed: int
+    doubt: Doubt | None = None
 
     def target_length(self, example: Example) -> int:
         return self.width if self.objective.fills else len(example.target) + 1
@@ -33,7 +35,8 @@ class Batcher:
             target = np.full(self.target_length(example), self.eos_id)
             target[: len(example.target)] = example.target
             rng = np.random.default_rng([self.seed, epoch, example.number])
-            rows.append((example.prompt, self.objective.noise(target, rng)))
+            noised = self.objective.noise(target, rng)
+            rows.append((example.prompt, self.doubt(noised, target, rng) if self.doubt else noised))
         return Batch.collate(rows)
 
 

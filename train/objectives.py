@@ -26,6 +26,7 @@ class Noised(NamedTuple):
     offsets: Ids  # each token's true place in the target
     labels: Ids
     rate: float
+    smoothing: NDArray[np.float64] | None = None  # of each label
 
 
 class Batch(NamedTuple):
@@ -35,6 +36,7 @@ class Batch(NamedTuple):
     labels: Tensor  # [b, n], UNSCORED where there is nothing to predict
     rates: Tensor  # [b, 1], the masking rate
     target_lengths: Tensor  # [b, 1]
+    smoothing: Tensor | None = None  # [b, n], the share of each label that is spread over the vocabulary
 
     @classmethod
     def collate(cls, rows: Sequence[tuple[Ids, Noised]]) -> "Batch":
@@ -42,15 +44,19 @@ class Batch(NamedTuple):
         shape = len(rows), max(len(prompt) + len(target.tokens) for prompt, target in rows)
         tokens, positions = np.zeros(shape, np.int64), np.tile(np.arange(shape[1]), (len(rows), 1))
         real, labels = np.zeros(shape, bool), np.full(shape, UNSCORED)
+        smoothing = np.zeros(shape, np.float32)
         for row, (prompt, target) in enumerate(rows):
             start, end = len(prompt), len(prompt) + len(target.tokens)
             tokens[row, :start], tokens[row, start:end] = prompt, target.tokens
             positions[row, start:end] = start + target.offsets
             labels[row, start:end] = target.labels
             real[row, :end] = True
+            if target.smoothing is not None:
+                smoothing[row, start:end] = target.smoothing
         rates = np.array([[target.rate] for _, target in rows], np.float32)
         lengths = np.array([[len(target.tokens)] for _, target in rows])
-        return cls(*map(torch.from_numpy, (tokens, positions, real, labels, rates, lengths)))
+        batch = cls(*map(torch.from_numpy, (tokens, positions, real, labels, rates, lengths)))
+        return batch._replace(smoothing=torch.from_numpy(smoothing)) if smoothing.any() else batch
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,10 @@ class Objective:
         rows, columns = (batch.labels != UNSCORED).nonzero().T
         visible = visibility(model.card.attention, batch.real)
         logits = model.forward(batch.tokens, batch.positions, visible, (rows, columns), wrapped=wrapped)
-        errors = F.cross_entropy(logits.float(), batch.labels[rows, columns], reduction="none")
+        log_probabilities = logits.float().log_softmax(1)
+        errors = F.nll_loss(log_probabilities, batch.labels[rows, columns], reduction="none")
+        if batch.smoothing is not None:
+            errors = errors.lerp(-log_probabilities.mean(1), batch.smoothing[rows, columns])
         return (errors * self.weights(batch, counts).expand_as(batch.labels)[rows, columns]).sum()
 
 

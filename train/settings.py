@@ -7,7 +7,7 @@ import torch
 from transformers import TrainingArguments
 from trl import ModelConfig, SFTConfig
 
-from slotwise.errors import InputError, require_at_least
+from slotwise.errors import InputError, require_at_least, require_probability
 from slotwise.models.families import FAMILIES
 from slotwise.settings import names_of, required, setting
 
@@ -94,11 +94,16 @@ class TrainSettings(SFTConfig):
     slot_sizes: list[int] | None = setting(
         None, "ReFusion only: the slot sizes to draw from; by default 4 8 16 32"
     )
+    doubt: float = setting(
+        0.0, "share of records shown with a mistake, after which the model should be unsure"
+    )
+    doubt_smoothing: float = setting(0.2, "how much confidence a mistake should cost")
 
     def __post_init__(self) -> None:
         _refuse_unsupported(self)
         require_at_least(1, self, "per_device_train_batch_size", "gradient_accumulation_steps", "max_length")
         require_at_least(0, self, "learning_rate", "seed")
+        require_probability(self, "doubt", "doubt_smoothing")
         if not self.output_dir:
             raise InputError("output_dir is required")
         if self.cart_p is not None and not 0 < self.cart_p < 1:

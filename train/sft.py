@@ -17,6 +17,7 @@ from slotwise.models.loading import Checkpoint
 from slotwise.models.model import Model
 from slotwise.settings import as_mapping, library_versions, names_of, parse
 from slotwise.train.batching import Batcher
+from slotwise.train.doubt import Doubt
 from slotwise.train.objectives import OBJECTIVES, Objective
 from slotwise.train.records import Example, Record, hold_out, load_records, tokenize
 from slotwise.train.scratch import new_checkpoint
@@ -60,7 +61,8 @@ def prepare(data: DataSettings, source: ModelSettings, args: TrainSettings) -> O
 
     examples = tokenize(training, checkpoint.text)
     width = data.width or max(len(example.target) for example in examples) + 1
-    batcher = Batcher(_objective(checkpoint, args), checkpoint.eos_ids[0], width, args.seed)
+    objective, doubt = _objective(checkpoint, args), _doubt(checkpoint, args)
+    batcher = Batcher(objective, checkpoint.eos_ids[0], width, args.seed, doubt)
     examples = _fitting(examples, batcher, checkpoint.context, "training", args)
     held_out = _fitting(
         tokenize(validation, checkpoint.text), batcher, checkpoint.context, "validation", args
@@ -126,6 +128,14 @@ def _objective(checkpoint: Checkpoint, args: TrainSettings) -> Objective:
     if foreign := options.keys() - names_of(objective):
         raise InputError(f"{min(foreign)} is not a setting of the {family.name} objective")
     return objective(checkpoint.mask_id, **options)
+
+
+def _doubt(checkpoint: Checkpoint, args: TrainSettings) -> Doubt | None:
+    if not args.doubt:
+        return None
+    if not FAMILIES[checkpoint.card.family].diffusion:
+        raise InputError("doubt is a setting of the diffusion families")
+    return Doubt(args.doubt, args.doubt_smoothing, checkpoint.mask_id, checkpoint.card.attention == "slots")
 
 
 def _fitting(
