@@ -28,7 +28,7 @@ _PUBLISHED_CITIES = """
     Munich Mykonos Naples Nice Oslo Paris Porto Prague Reykjavik Riga Rome Salzburg Santorini Seville Split
     Stockholm Stuttgart Tallinn Valencia Venice Vienna Vilnius Warsaw Zurich
 """
-# Every generated problem has one of these, so none can be a problem of the published set.
+# Every generated problem has one of these, which keeps it from repeating a problem of the published set.
 _OTHER_CITIES = "Basel Belgrade Bergen Bilbao Bologna Bordeaux Cologne Gdansk Glasgow Palermo Sofia Zagreb"
 
 # The published set's sentences, which generated problems share.
