@@ -53,6 +53,8 @@ def main(argv: list[str]) -> None:
     task = settings.open_task()
     task.check_grader()
     offered = list(task.problems(settings.split, settings.data))
+    if not offered:
+        raise InputError(f"{task.name} has no {settings.split} problems with these settings")
     settings.output_dir.mkdir(parents=True, exist_ok=True)
 
     model, evaluator = shared.load_models()

@@ -124,6 +124,7 @@ def test_eval_grades_saves_and_reports_a_command_that_solves_again(evaluate, scr
     assert counts == {"mcts": (0.5, 2, 0), "unseen": (0, 1, 1)}
     rows = read_jsonl(tmp_path / "run" / "mcts.results.jsonl")
     assert [(row["problem"], row["correct"]) for row in rows] == [("1 2 3 4", False), ("3 3 8 8", True)]
+    assert rows[1]["steps_valid"]
     with pytest.raises(InputError, match="already has an evaluation called 'mcts'"):
         evaluate(*flags)
 

@@ -142,6 +142,12 @@ def test_mistakes_in_a_table_are_named(table, build, described, answer, message)
         build(table([{"question": "?", "answer": answer, "choices": ["B", "A"]}], **described))
 
 
+def test_a_table_too_small_to_have_test_questions_is_refused(table, tmp_path):
+    path = table([{"question": "What?", "answer": 1}], data="rows.jsonl", answer_type="number")
+    with pytest.raises(InputError, match="has no test problems"):
+        cli("eval", "--task", path, "--model_name_or_path", "nowhere", "--output_dir", tmp_path)
+
+
 def test_python_task_has_options_and_must_be_whole(tmp_path):
     path, start = tmp_path / "mine.py", "import dataclasses\nfrom slotwise.tasks import Task\n"
     path.write_text(

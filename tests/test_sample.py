@@ -111,9 +111,10 @@ def test_chains_of_excluded_problems_are_not_used(sample, build, data, tmp_path)
 def test_a_dead_server_stops_the_build_which_then_resumes(sample, server, tmp_path):
     whole, healthy = sample(output="whole.jsonl"), server.answer
     server.requests.clear()
-    server.answer = lambda request: healthy(request) if len(server.requests) <= 5 else (500, {"error": KEY})
+    broken = 500, {"error": {"message": f"failed for {KEY}"}}
+    server.answer = lambda request: healthy(request) if len(server.requests) <= 5 else broken
 
-    with pytest.raises(ServerError, match="500") as failure:
+    with pytest.raises(ServerError, match="500 - failed for") as failure:
         sample("--concurrency", 1, "--max_retries", 1)
 
     assert not (tmp_path / "chains.jsonl").exists()

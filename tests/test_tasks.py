@@ -1,6 +1,7 @@
 import itertools
 import json
 import re
+from contextlib import suppress
 from fractions import Fraction
 
 import pytest
@@ -108,7 +109,7 @@ def test_sudoku_splits_are_disjoint():
 
 
 def test_sudoku_moves_are_the_legal_rows_and_rightly_judged():
-    puzzle = "1200 3400 0000 0001"  # it has several solutions
+    puzzle = "1200 0000 3100 0000"  # it has several solutions
     rows = [" ".join(row) for row in itertools.permutations("1234")]
     grids = {
         grid
@@ -118,9 +119,18 @@ def test_sudoku_moves_are_the_legal_rows_and_rightly_judged():
     assert set(SUDOKU.solutions(Problem(puzzle))) == grids
     assert len(grids) > 1
 
-    moves = SUDOKU.moves(Problem("1000 0002 4000 0003"))
-    first = {thought: good for earlier, thought, good in moves if not earlier}
-    assert first == {"1 2 3 4": True}
+    def fits(chain):
+        keeps_clues = all(
+            clue in ("0", digit) for clue, digit in zip(clues, "".join(chain).replace(" ", ""), strict=False)
+        )
+        with suppress(InputError):  # a digit repeats
+            return keeps_clues and SUDOKU.normalise(" ".join([*chain, *puzzle.split()[len(chain) :]]))
+
+    clues, starts = puzzle.replace(" ", ""), {grid[:end] for grid in grids for end in range(5)}
+    chains = [(*start, row) for start in starts if len(start) < 4 for row in rows]
+    expected = {(chain[:-1], chain[-1], chain in starts) for chain in chains if fits(chain)}
+    assert set(SUDOKU.moves(Problem(puzzle))) == expected
+    assert {good for *_, good in expected} == {True, False}
     with pytest.raises(InputError, match="more than 1,000 solutions"):
         SUDOKU.solutions(Problem("0" * 81))
 

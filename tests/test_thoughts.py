@@ -216,3 +216,9 @@ def test_building_needs_no_torch_and_does_not_depend_on_hashing(tmp_path):
         command = [sys.executable, "-c", script, *flags.split(), tmp_path / f"{seed}.jsonl"]
         subprocess.run(command, env={"PYTHONHASHSEED": seed}, check=True, capture_output=True)
     assert read_jsonl(tmp_path / "1.jsonl") == read_jsonl(tmp_path / "2.jsonl")
+
+
+def test_the_good_candidate_stands_anywhere(build):
+    rows = build("trip_planning", "--limit", 80, "--unit", "verdict", "--candidates", 3)
+    letters = targets(row for row in rows if len(row["candidates"]) == 3)
+    assert min(map(letters.count, "ABC")) > len(letters) / 5
