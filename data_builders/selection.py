@@ -3,7 +3,7 @@
 import itertools
 import sqlite3
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,11 +45,13 @@ class Seen:
         self._table.close()
 
 
-def select(settings: BuilderSettings, task: Task, left_out: Counter[str]) -> Iterator[Problem]:
+def select(
+    settings: BuilderSettings, task: Task, left_out: Counter[str], trained: Iterable[str] = ()
+) -> Iterator[Problem]:
     """The problems to build from. Each one that is passed over is counted in `left_out`, by its reason."""
     offered = task.problems(settings.split, settings.data)
     tests = task.held_out(settings.data, bool(settings.exclude)) if settings.split != "test" else ()
-    banned = {
+    banned = dict.fromkeys(trained, "trained on") | {
         name: reason
         for reason, problems in (
             ("in the test set", tests),

@@ -5,12 +5,12 @@ from slotwise.inference.denoise import Denoise
 from slotwise.inference.generation import generate
 from slotwise.inference.infill import Infill
 from slotwise.inference.method import Method, Result
-from slotwise.inference.planning import MCTS, Confidence, RandomOrder, Sequential
+from slotwise.inference.planning import MCTS, Confidence, Prior, RandomOrder, Sequential
 from slotwise.inference.think import Think
 
 METHODS: dict[str, type[Method]] = {
     method.name: method
-    for method in (Denoise, Infill, Autoregressive, Sequential, RandomOrder, Confidence, MCTS, Think)
+    for method in (Denoise, Infill, Autoregressive, Sequential, RandomOrder, Confidence, Prior, MCTS, Think)
 }
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Denoise",
     "Infill",
     "Method",
+    "Prior",
     "RandomOrder",
     "Result",
     "Sequential",

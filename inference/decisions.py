@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from slotwise.models.renderer import Tokens
+
 
 @dataclass
 class Decision:
@@ -13,8 +15,11 @@ class Decision:
     # These have one entry per slot, where the method found them out. Floats vary a little with the batch.
     rewards: list[float] = field(default_factory=list, compare=False)
     priors: list[float] = field(default_factory=list, compare=False)
+    fillings: list[Tokens] = field(default_factory=list)
+    confidences: list[Sequence[float]] = field(default_factory=list, compare=False)  # of their tokens
     visits: list[int] = field(default_factory=list)
     values: list[float] = field(default_factory=list, compare=False)
+    prompt: Tokens = ()  # of the thought or answer that it was part of
 
 
 def entropy(weights: Sequence[float]) -> float:

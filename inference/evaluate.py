@@ -1,6 +1,5 @@
 """`slotwise eval`: score a method on a task's problems, into a run folder."""
 
-import itertools
 import json
 import math
 import re
@@ -16,11 +15,11 @@ from tqdm import tqdm
 from slotwise.errors import InputError, run_command
 from slotwise.files import Row, write_rows
 from slotwise.grade import grade_all
+from slotwise.inference.decisions import Planning
 from slotwise.inference.generation import stream
 from slotwise.inference.method import Result
 from slotwise.inference.report import read_evaluations, results_table, rows_path, save_evaluation
 from slotwise.inference.settings import parse_with_method
-from slotwise.models.model import Model
 from slotwise.settings import as_flags, changed, library_versions, required, setting
 from slotwise.tasks import Grade, Problem, ProblemSettings, Task
 
@@ -55,9 +54,10 @@ def main(argv: list[str]) -> None:
     offered = list(task.problems(settings.split, settings.data))
     settings.output_dir.mkdir(parents=True, exist_ok=True)
 
+    trained = set(method.trained_problems())
     model, evaluator = shared.load_models()
-    judged = [] if settings.keep_trained_problems else [model, evaluator]
-    unseen = _unseen(task, offered, judged)
+    trained.update(model.card.trained_problems, evaluator.card.trained_problems if evaluator else ())
+    unseen = offered if settings.keep_trained_problems else _unseen(task, offered, trained)
     problems = unseen[: settings.limit]
     statements = [problem.statement for problem in problems]
 
@@ -75,6 +75,7 @@ def main(argv: list[str]) -> None:
         asdict(settings) | asdict(shared) | asdict(method) | {"dtype": model.dtype, "device": model.device}
     )
     summary = _summarise(rows) | {
+        "planning": Planning.of([d for result in by_index.values() for d in result.decisions])._asdict(),
         "seconds": round(seconds, 3),
         "trained_problems_left_out": len(offered) - len(unseen),
         "settings": json.loads(json.dumps(resolved, default=str)),
@@ -85,9 +86,7 @@ def main(argv: list[str]) -> None:
     print(results_table({name: summary}))
 
 
-def _unseen(task: Task, problems: list[Problem], models: Sequence[Model | None]) -> list[Problem]:
-    """The problems that none of the models was trained on, as far as their cards say."""
-    trained = set(itertools.chain.from_iterable(model.card.trained_problems for model in models if model))
+def _unseen(task: Task, problems: list[Problem], trained: set[str]) -> list[Problem]:
     unseen = [problem for problem in problems if task.problem_id(problem.statement) not in trained]
     if len(unseen) < len(problems):
         message = (
@@ -113,6 +112,7 @@ def _row(task: Task, problem: Problem, result: Result, grade: Grade) -> Row:
         "generated_tokens": len(result.token_ids),
         "forward_tokens": result.forward_tokens,
         "slot_order": result.slot_order,
+        "planning": result.planning._asdict(),
         "candidates": [[candidate._asdict() for candidate in step] for step in result.candidates],
     }
 

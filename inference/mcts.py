@@ -9,12 +9,16 @@ from typing import Any, Literal, NamedTuple
 
 from slotwise.inference.scheduler import Program
 
+_TINY = 1e-45  # where a float32 probability becomes 0
+
 
 class Option(NamedTuple):
     slot: int
     reward: float
     state: Any  # after the slot is filled
     tokens: tuple[int, ...] = ()  # its filling
+    confidences: Sequence[float] = ()  # of those tokens
+    prior: float | None = None  # a learnt one, in the place of the paper's normalised reward
 
 
 # What stands in for a rollout from a terminal leaf. The paper's zero makes a branch lose value as soon as
@@ -73,21 +77,26 @@ class TreeSearch:
 
     def expand(self, node: Node) -> Program[None]:
         options = yield from self.options(node.option.state)
-        total = sum(option.reward for option in options)
+        children = [Node(option, prior) for option, prior in zip(options, priors(options), strict=True)]
         # `max` returns the first of equals, so ties go to the higher prior and then the earlier slot.
-        ranked = sorted(options, key=lambda option: -option.reward)
-        node.children = [Node(option, option.reward / total) for option in ranked]
+        node.children = sorted(children, key=lambda child: -child.prior)
 
     def rollout(self, state: Any) -> Program[list[float]]:
         """The rewards on a random way to the end, with fresh options at every state."""
         rewards = []
         while options := (yield from self.options(state)):
-            best = max(option.reward for option in options)
-            weights = [math.exp((option.reward - best) / self.rollout_temperature) for option in options]
+            scores = [o.reward if o.prior is None else math.log(o.prior or _TINY) for o in options]
+            best = max(scores)
+            weights = [math.exp((score - best) / self.rollout_temperature) for score in scores]
             (option,) = self.rng.choices(options, weights)
             rewards.append(option.reward)
             state = option.state
         return rewards
+
+
+def priors(options: Sequence[Option]) -> list[float]:
+    total = sum(option.reward for option in options)
+    return [option.reward / total if option.prior is None else option.prior for option in options]
 
 
 def most_visited(root: Node) -> Option:

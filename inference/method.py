@@ -80,6 +80,10 @@ class Method(ABC):
         if model.card.unit == "verdict":
             raise InputError("this model was trained as an evaluator, not to write thoughts or answers")
 
+    def trained_problems(self) -> list[str]:
+        """The ids of problems that the method itself has learnt from."""
+        return []
+
     def width(self, model: Model) -> int:
         return self.max_new_tokens or model.card.width or self.untuned_width
 

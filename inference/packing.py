@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -73,8 +74,13 @@ def _lines(rows: Iterable[Row], most_tokens: int) -> Iterator[Line]:
     return itertools.chain.from_iterable(by_start.values())
 
 
-def forward(model: Model, lines: Sequence[Line]) -> tuple[Tensor, dict[Row, Prefix]]:
-    """The logits, [scored columns in the rows' order, vocab], and the prefixes that rows asked to keep."""
+class Output(NamedTuple):
+    logits: Tensor  # [scored columns in the rows' order, vocab]
+    hidden: Tensor  # [the same, hidden size]
+    prefixes: dict[Row, Prefix]  # those that rows asked to keep
+
+
+def forward(model: Model, lines: Sequence[Line]) -> Output:
     shape = len(lines), lines[0].tokens
     tokens, positions, owners = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.full(shape, -1)
     scored_lines: list[int] = []
@@ -104,16 +110,14 @@ def forward(model: Model, lines: Sequence[Line]) -> tuple[Tensor, dict[Row, Pref
     logits = model.forward(
         send(tokens), send(positions), visible, scored, cache, successors=lines[0].rows[0].successors
     )
-    if not kept:
-        return logits, {}
-    memory = cache.kept()
-    # Copies, so that a prefix does not hold on to its whole batch.
-    return logits, {
-        row: Prefix(
-            memory[index, start : start + row.keep].clone(memory_format=torch.contiguous_format), row.prefix
-        )
-        for row, index, start in kept
-    }
+    prefixes = {}
+    if kept:
+        memory = cache.kept()
+        for row, index, start in kept:  # copies, so that a prefix does not hold on to its whole batch
+            segment = memory[index, start : start + row.keep].clone(memory_format=torch.contiguous_format)
+            prefixes[row] = Prefix(segment, row.prefix)
+    assert cache.hidden is not None
+    return Output(logits, cache.hidden, prefixes)
 
 
 def _cache(lines: Sequence[Line], keep: bool) -> Cache:

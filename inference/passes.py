@@ -2,13 +2,13 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from slotwise.inference.packing import Line, forward, pack
-from slotwise.inference.queries import Prediction, Query, Row
+from slotwise.inference.queries import Prediction, Query, Row, Sampling
 from slotwise.inference.sampling import pick
 from slotwise.models.model import Model
 
@@ -29,20 +29,27 @@ def answer(queries: Sequence[Query], batch_tokens: int | None = None) -> list[Pr
     for (model, sampling, *_), by_row in askers.items():
         most_tokens = batch_tokens or (CPU_BATCH_TOKENS if model.device.type == "cpu" else GPU_BATCH_TOKENS)
         for lines in pack(by_row, most_tokens, 2 * _LOGITS_AT_ONCE // model.network.config.vocab_size):
-            logits, prefixes = forward(model, lines)
-            if sampling.guidance:
-                logits = _guide(model, lines, logits, sampling.guidance)
-            asked, start = [], 0
+            starts: dict[int, int] = {}  # of each query's scored columns among the batch's
+            start = 0
             for row in (row for line in lines for row in line.rows):
-                asked += [(index, start) for index in by_row[row]]
+                starts |= dict.fromkeys(by_row[row], start)
                 start += len(row.scored)
-            found = _predict([(queries[index], start) for index, start in asked], logits)
-            for (index, _), (tokens, confidences) in zip(asked, found, strict=True):
-                row = queries[index].row
-                predictions[index] = Prediction(
-                    tokens, confidences, prefixes[row] if row.keep else row.prefix
-                )
+            asked = [(queries[index], start) for index, start in starts.items()]
+            predictions.update(zip(starts, _run(model, lines, asked, sampling), strict=True))
     return [predictions[index] for index in range(len(queries))]
+
+
+def _run(
+    model: Model, lines: Sequence[Line], asked: Sequence[tuple[Query, int]], sampling: Sampling
+) -> Iterator[Prediction]:
+    logits, hidden, prefixes = forward(model, lines)
+    if sampling.guidance:
+        logits = _guide(model, lines, logits, sampling.guidance)
+    states = hidden.float().cpu().numpy() if any(query.hidden for query, _ in asked) else None
+    for (query, start), (tokens, confidences) in zip(asked, _predict(asked, logits), strict=True):
+        row = query.row
+        own = states[start : start + len(tokens)] if states is not None and query.hidden else None
+        yield Prediction(tokens, confidences, prefixes[row] if row.keep else row.prefix, own)
 
 
 def _guide(model: Model, lines: Sequence[Line], logits: Tensor, weight: float) -> Tensor:
@@ -51,7 +58,7 @@ def _guide(model: Model, lines: Sequence[Line], logits: Tensor, weight: float) -
     for line, twin in zip(lines, blind, strict=True):
         assert line.rows[0].unguided is not None
         twin.add(line.rows[0].unguided)
-    return forward(model, blind)[0].float().lerp_(logits.float(), 1 + weight)
+    return forward(model, blind).logits.float().lerp_(logits.float(), 1 + weight)
 
 
 def _predict(asked: Sequence[tuple[Query, int]], logits: Tensor) -> list[tuple[list[int], list[float]]]:

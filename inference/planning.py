@@ -3,20 +3,27 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 from random import Random
+from typing import Any
 
 from slotwise.errors import InputError, require_at_least, require_choice, require_probability
 from slotwise.inference.canvas import Canvas
 from slotwise.inference.decisions import Decision
-from slotwise.inference.mcts import Option, TerminalValue, TreeSearch, most_visited
+from slotwise.inference.mcts import Option, TerminalValue, TreeSearch, most_visited, priors
 from slotwise.inference.method import Method
+from slotwise.inference.prior import SlotPrior
 from slotwise.inference.scheduler import Program
 from slotwise.inference.slots import Block
+from slotwise.inference.views import ViewedBlock
+from slotwise.models.model import Model
 from slotwise.settings import setting
 
 # With this many simulations for each order of the slots, the search reaches nearly every state. Evaluating
-# them up front then takes as many passes as one order does, and changes no choice.
+# them up front then takes as many passes as one order does, and changes no choice. A learnt prior keeps the
+# search narrow, so that would waste tokens.
 _VISITS_PER_ORDER = 4
 
 
@@ -40,10 +47,13 @@ class SlotMethod(Method):
     @abstractmethod
     def choose(self, block: Block, rng: Random) -> Program[tuple[Option, Decision]]: ...
 
+    def new_block(self, *block: Any) -> Block:
+        return Block(*block)
+
     def fill(self, canvas: Canvas, rng: Random) -> Program[list[Decision]]:
         decisions, known = [], None
         for slots in canvas.blocks_of_slots(self.slot_size, self.slots_per_block):
-            block = Block(canvas, slots, self.token_threshold, known)
+            block = self.new_block(canvas, slots, self.token_threshold, known)
             while block.open_slots(block.state):
                 decisions.append((yield from self._decide(block, rng)))
             known = block.known and block.known.compact()
@@ -57,15 +67,23 @@ class SlotMethod(Method):
             sure = [option for option in options if option.reward > self.slot_threshold]
             ends = [option.slot for option in sure if option.tokens[-1] in block.stop_ids]
             if sure := [option for option in sure if not ends or option.slot <= ends[0]]:
-                block.commit(sure)
-                return _decision(options, sure)
+                block.commit([(option.slot, option.tokens) for option in sure])
+                return _decision(block, options, sure)
         option, decision = yield from self.choose(block, rng)
-        block.commit([option])
+        block.commit([(option.slot, option.tokens)])
         return decision
 
 
-def _decision(options: Sequence[Option], chosen: Sequence[Option]) -> Decision:
-    return Decision([o.slot for o in options], [o.slot for o in chosen], [o.reward for o in options])
+def _decision(block: Block, options: Sequence[Option], chosen: Sequence[Option]) -> Decision:
+    return Decision(
+        slots=[option.slot for option in options],
+        filled=[option.slot for option in chosen],
+        rewards=[option.reward for option in options],
+        priors=priors(options),
+        fillings=[option.tokens for option in options],
+        confidences=[option.confidences for option in options],
+        prompt=block.canvas.prompt,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,13 +121,56 @@ class Confidence(SlotMethod):
     name = "confidence"
 
     def choose(self, block: Block, rng: Random) -> Program[tuple[Option, Decision]]:
-        options = yield from block.options(block.state)
-        best = max(options, key=lambda option: option.reward)
-        return best, _decision(options, [best])
+        return _greedy(block)
+
+
+def _greedy(block: Block) -> Program[tuple[Option, Decision]]:
+    """The option with the highest prior, which is the highest reward unless the block has a learnt one."""
+    options = yield from block.options(block.state)
+    weights = priors(options)
+    best = options[weights.index(max(weights))]
+    return best, _decision(block, options, [best])
 
 
 @dataclass(frozen=True, kw_only=True)
-class MCTS(SlotMethod):
+class GuidedMethod(SlotMethod):
+    prior: str | None = setting(None, "the folder of a slot prior from `slotwise distill`")
+
+    @cached_property
+    def network(self) -> SlotPrior | None:
+        return SlotPrior.load(Path(self.prior)) if self.prior else None
+
+    def trained_problems(self) -> list[str]:
+        return self.network.card.trained_problems if self.network else []
+
+    def check(self, model: Model, evaluator: Model | None) -> None:
+        super().check(model, evaluator)
+        if self.network:
+            self.network.check(model, self.slot_size)
+
+    def new_block(self, *block: Any) -> Block:
+        if self.network is None:
+            return Block(*block)
+        return ViewedBlock(*block, look_ahead=self.network.card.look_ahead, weigh=self.network.weigh)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prior(GuidedMethod):
+    """Fill the slot that a distilled prior favours, with no search."""
+
+    name = "prior"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.prior:
+            raise InputError("the method prior needs --prior: a folder that `slotwise distill` wrote")
+
+    def choose(self, block: Block, rng: Random) -> Program[tuple[Option, Decision]]:
+        return _greedy(block)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MCTS(GuidedMethod):
     """Fill the slot after which the model is surest of the rest, as found by tree search."""
 
     name = "mcts"
@@ -123,21 +184,27 @@ class MCTS(SlotMethod):
     terminal_value: TerminalValue = setting(
         "zero", "a terminal leaf's rollout: the paper's zero, or its own reward"
     )
+    search_below: float | None = setting(
+        None, "search only where the model is unsure: where the favoured slot's reward is below this"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(1, self, "simulations")
         require_at_least(0, self, "exploration")
-        require_probability(self, "reward_weight")
+        require_probability(self, "reward_weight", "search_below")
         require_choice(self, "terminal_value", TerminalValue)
         if not self.rollout_temperature > 0:
             raise InputError(f"rollout_temperature must be above 0, not {self.rollout_temperature}")
 
     def choose(self, block: Block, rng: Random) -> Program[tuple[Option, Decision]]:
-        options = yield from block.options(block.state)
-        if len(options) == 1:
-            return options[0], _decision(options, options)
-        if _VISITS_PER_ORDER * math.factorial(len(block.open_slots(block.state))) <= self.simulations:
+        favoured, decision = yield from _greedy(block)
+        if len(decision.slots) == 1 or (
+            self.search_below is not None and favoured.reward >= self.search_below
+        ):
+            return favoured, decision
+        orders = math.factorial(len(block.open_slots(block.state)))
+        if not self.prior and _VISITS_PER_ORDER * orders <= self.simulations:
             yield from block.evaluate_all()
         tree = TreeSearch(
             block.options,
@@ -147,5 +214,7 @@ class MCTS(SlotMethod):
             self.reward_weight,
             self.terminal_value,
         )
-        best = most_visited((yield from tree.search(block.state, self.simulations)))
-        return best, _decision(options, [best])
+        root = yield from tree.search(block.state, self.simulations)
+        best, children = most_visited(root), sorted(root.children, key=lambda child: child.option.slot)
+        visits, values = [child.visits for child in children], [child.value for child in children]
+        return best, replace(decision, filled=[best.slot], visits=visits, values=values)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from slotwise.models.model import Model
@@ -64,9 +66,15 @@ class Query(NamedTuple):
     draws: Sequence[float] = ()  # uniform, one per scored column: the caller's seed decides every sample
     given: Tokens = ()  # one per scored column: measure these tokens and choose none
     unstoppable: int = 0  # this many leading scored columns may not be stop tokens
+    hidden: bool = False  # also return the hidden states that the predictions come from
 
 
 class Prediction(NamedTuple):
     tokens: list[int]  # per scored column
     confidences: list[float]
     prefix: Prefix | None = None  # the row's own, with the tokens that it asked to keep
+    hidden: NDArray[np.float32] | None = None  # [scored columns, hidden size]
+
+    def part(self, columns: slice) -> "Prediction":
+        hidden = None if self.hidden is None else self.hidden[columns]
+        return Prediction(self.tokens[columns], self.confidences[columns], self.prefix, hidden)

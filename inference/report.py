@@ -14,6 +14,7 @@ from slotwise.files import Row, read_json, read_rows, write_json
 
 SUMMARY_NAME = "summary.json"
 FORMAT_VERSION = 1
+ABSENT = "-"
 
 
 def read_evaluations(folder: Path) -> dict[str, Row]:
@@ -41,33 +42,31 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 
+def show_planning(planning: Row) -> dict[str, str]:
+    forms = {"overruled": "{:.0%}", "left_to_right": "{:.0%}", "visit_entropy": "{:.2f} bits"}
+    return {
+        key.replace("_", " "): ABSENT if planning.get(key) is None else form.format(planning[key])
+        for key, form in forms.items()
+    }
+
+
 def results_table(evaluations: Mapping[str, Row]) -> str:
-    lines = [
-        (
-            "evaluation",
-            "solved",
-            "accuracy",
-            "95% interval",
-            "no answer",
-            "unfinished",
-            "forward tokens",
-            "seconds",
-        )
+    rows = [
+        {
+            "evaluation": name,
+            "solved": f"{summary['correct']}/{summary['problems']}",
+            "accuracy": f"{summary['accuracy']:.1%}",
+            "95% interval": "{:.0%}-{:.0%}".format(*summary["interval"]),
+            "no answer": str(summary["no_answer"]),
+            "unfinished": str(summary["unfinished"]),
+            "forward tokens": f"{summary['forward_tokens']:,}",
+            "seconds": f"{summary['seconds']:.1f}",
+            **show_planning(summary.get("planning", {})),
+        }
+        for name, summary in evaluations.items()
     ]
-    for name, summary in evaluations.items():
-        low, high = summary["interval"]
-        lines.append(
-            (
-                name,
-                f"{summary['correct']}/{summary['problems']}",
-                f"{summary['accuracy']:.1%}",
-                f"{low:.0%}-{high:.0%}",
-                str(summary["no_answer"]),
-                str(summary["unfinished"]),
-                f"{summary['forward_tokens']:,}",
-                f"{summary['seconds']:.1f}",
-            )
-        )
+    titles = [title for title in rows[0] if any(row[title] != ABSENT for row in rows)]
+    lines = [titles, *([row[title] for title in titles] for row in rows)]
     first, *rest = (max(map(len, column)) for column in zip(*lines, strict=True))
     return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, rest)]) for name, *cells in lines)
 

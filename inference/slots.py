@@ -1,6 +1,9 @@
 """One block of an answer as a decision problem: which open slot to fill next."""
 
+import itertools
+from array import array
 from collections.abc import Sequence
+from typing import TypeVar
 
 from slotwise.inference.canvas import Canvas, InPlace, Written
 from slotwise.inference.mcts import Option
@@ -10,6 +13,7 @@ from slotwise.models.renderer import Tokens
 
 # The filled slots and their tokens, in fill order where the model can see that order and by slot otherwise.
 State = tuple[tuple[int, Tokens], ...]
+T = TypeVar("T")
 
 _CACHED_TOKENS = 512  # of the states ahead of the decision; the oldest give way
 
@@ -52,26 +56,28 @@ class Block:
     def has_text(self, option: Option) -> bool:
         return option.tokens[0] not in self.stop_ids
 
-    def commit(self, options: Sequence[Option]) -> None:
+    def commit(self, fillings: Sequence[tuple[int, Tokens]]) -> None:
         """Fill these slots, and forget the states that can no longer be reached."""
-        for option in options:
-            self.state = self._after(self.state, option.slot, option.tokens)
+        for slot, tokens in fillings:
+            self.state = self._after(self.state, slot, tokens)
         self.known = self._prefix(self.state)
-        decided = set(self.state)
-        self._options = {state: found for state, found in self._options.items() if decided.issubset(state)}
-        self._prefixes = {
-            state: prefix for state, prefix in self._prefixes.items() if state[: len(decided)] == self.state
-        }
+        self._options, self._prefixes = self._reachable(self._options), self._reachable(self._prefixes)
+
+    def _reachable(self, by_state: dict[State, T]) -> dict[State, T]:
+        if isinstance(self.canvas, InPlace):
+            return {state: value for state, value in by_state.items() if set(self.state).issubset(state)}
+        return {state: value for state, value in by_state.items() if state[: len(self.state)] == self.state}
 
     def options(self, state: State) -> Program[list[Option]]:
-        """Each open slot's filling and reward.
-
-        A slot of nothing but EOS is sure of itself and would always win, so it waits until no slot has text.
-        """
+        """Each open slot's filling and reward."""
         if state not in self._options:
-            options = yield from self.evaluate(state, self.open_slots(state))
-            self._options[state] = list(filter(self.has_text, options)) or options[:1]
+            self._options[state] = yield from self._find_options(state)
         return self._options[state]
+
+    def _find_options(self, state: State) -> Program[list[Option]]:
+        # A slot of nothing but EOS is sure of itself and would always win, so it waits until none has text.
+        options = yield from self.evaluate(state, self.open_slots(state))
+        return list(filter(self.has_text, options)) or options[:1]
 
     def evaluate_all(self) -> Program[None]:
         """Evaluate every state that can follow the decided one, a whole level to a batch."""
@@ -82,24 +88,35 @@ class Block:
 
     def evaluate(self, state: State, slots: Sequence[int]) -> Program[list[Option]]:
         """One pass drafts all these slots; then they go on side by side, none seeing another."""
-        if not slots:
-            return []
-        written = self.written(state)
-        masks = [place for slot in self.open_slots(state) for place in self.slots[slot]]
-        wanted = [self._ahead(slot, 0) for slot in slots]
-        places = [place for own in wanted for place in own]
-        (drafts,) = yield [self.canvas.draft(written, masks, places, self._prefix(state))]
-        if drafts.prefix:
-            self._remember(state, drafts.prefix)
-        fills, start = [], 0
-        for slot, own in zip(slots, wanted, strict=True):
-            part = slice(start, start := start + len(own))
-            draft = Prediction(drafts.tokens[part], drafts.confidences[part], drafts.prefix)
-            fills.append(self._fill(state, written, slot, draft))
+        drafts, written = (yield from self._draft(state, slots)), self.written(state)
+        fills = [self._fill(state, written, slot, draft) for slot, draft in zip(slots, drafts, strict=True)]
         return (yield from together(fills))
 
+    def option(self, state: State, slot: int, tokens: Tokens, confidences: Sequence[float]) -> Option:
+        """The reward is the mean probability of the slot's tokens."""
+        reward = sum(confidences) / len(tokens)
+        return Option(slot, reward, self._after(state, slot, tokens), tokens, array("f", confidences))
+
+    def _draft(self, state: State, slots: Sequence[int]) -> Program[list[Prediction]]:
+        return self._predict(state, {slot: self._ahead(slot, 0) for slot in slots})
+
+    def _predict(
+        self, state: State, wanted: dict[int, range], hidden: bool = False
+    ) -> Program[list[Prediction]]:
+        """Some places of each of some open slots, from the state's masks."""
+        if not wanted:
+            return []
+        masks = [place for slot in self.open_slots(state) for place in self.slots[slot]]
+        places = [place for own in wanted.values() for place in own]
+        query = self.canvas.draft(self.written(state), masks, places, self._prefix(state))
+        (drafts,) = yield [query._replace(hidden=hidden)]
+        if drafts.prefix:
+            self._remember(state, drafts.prefix)
+        ends = itertools.accumulate(map(len, wanted.values()), initial=0)
+        return [drafts.part(slice(*bounds)) for bounds in itertools.pairwise(ends)]
+
     def _fill(self, state: State, written: Written, slot: int, prediction: Prediction) -> Program[Option]:
-        """Fill a slot from left to right, up to a stop token. The reward is its tokens' mean probability."""
+        """Fill a slot from left to right, up to a stop token."""
         places = self.slots[slot]
         tokens: list[int] = []
         confidences: list[float] = []
@@ -107,17 +124,15 @@ class Block:
             for index, (token, confidence) in enumerate(
                 zip(prediction.tokens, prediction.confidences, strict=True)
             ):
-                if index and confidence < (self.token_threshold or 0):
+                if index and (self.token_threshold is None or confidence < self.token_threshold):
                     break
                 tokens.append(token)
                 confidences.append(confidence)
                 if token in self.stop_ids or len(tokens) == len(places):
-                    fill = tuple(tokens)
-                    return Option(slot, sum(confidences) / len(fill), self._after(state, slot, fill), fill)
+                    return self.option(state, slot, tuple(tokens), confidences)
             so_far = written | dict(zip(places, tokens, strict=False))
-            (prediction,) = yield [
-                self.canvas.follow(so_far, self._ahead(slot, len(tokens)), prediction.prefix)
-            ]
+            query = self.canvas.follow(so_far, self._ahead(slot, len(tokens)), prediction.prefix)
+            (prediction,) = yield [query]
 
     def _ahead(self, slot: int, filled: int) -> range:
         """The places of a slot that its next pass may fill."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from slotwise.errors import run_command
 from slotwise.inference import generate
-from slotwise.inference.report import printable
+from slotwise.inference.report import ABSENT, printable, show_planning
 from slotwise.inference.settings import parse_with_method
 from slotwise.settings import setting
 from slotwise.tasks import TASK_HELP, Problem, get_task, load_task
@@ -14,16 +14,25 @@ from slotwise.tasks import TASK_HELP, Problem, get_task, load_task
 @dataclass(kw_only=True)
 class SolveSettings:
     task: str | None = setting(None, f"{TASK_HELP}; by default the adapter's, or else a free question")
+    template: str | None = setting(None, "the answer, with <open:N> for each N tokens that are to be filled")
 
 
 def main(argv: list[str]) -> None:
     settings, shared, method, problem = parse_with_method("solve", SolveSettings, argv, "PROBLEM")
     task = load_task(settings.task)
     task.normalise(problem)  # fail before the weights load
+    method.trained_problems()  # and on a prior that cannot be read
     model, evaluator = shared.load_models()
     task = task if settings.task else get_task(model.card.task)
+    templates = None if settings.template is None else [settings.template]
     (result,) = generate(
-        model, [problem], method, task=task, evaluator=evaluator, batch_tokens=shared.batch_tokens
+        model,
+        [problem],
+        method,
+        task=task,
+        evaluator=evaluator,
+        templates=templates,
+        batch_tokens=shared.batch_tokens,
     )
 
     print(printable(result.text or ""), flush=True)
@@ -34,6 +43,8 @@ def main(argv: list[str]) -> None:
         )
     if result.slot_order:
         notes.append(f"slot order {' '.join(map(str, result.slot_order))}")
+    shown = show_planning(result.planning._asdict())
+    notes += [f"{name} {value}" for name, value in shown.items() if value != ABSENT]
     print(f"[{', '.join([*notes, f'{result.forward_tokens:,} forward tokens'])}]", file=sys.stderr)
 
 

@@ -11,6 +11,8 @@ COMMANDS = {
     "thoughts": ("data_builders.thoughts", "build training records for a task"),
     "sample": ("data_builders.sample", "sample and grade chains from a teacher, to build records from"),
     "sft": ("train.sft", "fine-tune a model on records"),
+    "traces": ("data_builders.traces", "record the decisions of a search"),
+    "distill": ("train.distill", "fit a slot prior to search traces"),
     "solve": ("inference.solve", "solve one problem"),
     "eval": ("inference.evaluate", "score a method on a task"),
     "grade": ("grade", "grade outputs from anywhere"),

@@ -10,12 +10,14 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 import slotwise
 from slotwise.cli import dispatch
+from slotwise.inference.queries import Prediction
 from slotwise.models.families import FAMILIES
 from slotwise.settings import as_flags
 
 ROOT = Path(__file__).parents[1]
 GOLDENS = ROOT / "tests" / "goldens"
 DIFFUSION_FAMILIES = ["llada", "dream", "refusion"]
+PROMPTS = [[5, 17, 99], [3, 140, 8, 61, 12, 77, 200], [9], [44, 45, 46, 47, 48]]
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m['role'] }}\n{{ m['content'] }}END_OF_TURN\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -59,6 +61,19 @@ def build(tmp_path):
 
 def targets(rows):
     return [row["completion"][0]["content"] for row in rows]
+
+
+def scripted(method, model, script, seed=0):
+    """Run a method against a model that always predicts `script[offset]`, a token and its probability."""
+    program, order = method.write(model, (1,), random.Random(seed), (model.mask_id,) * len(script)), []
+    try:
+        queries = next(program)
+        while True:
+            order += [[column - 1 for column in query.row.scored] for query in queries]
+            cells = [[script[column - 1] for column in query.row.scored] for query in queries]
+            queries = program.send([Prediction(*map(list, zip(*row, strict=True))) for row in cells])
+    except StopIteration as stop:
+        return stop.value, order
 
 
 def character_tokenizer(size, special, end_of_turn):

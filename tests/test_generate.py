@@ -1,26 +1,34 @@
 import dataclasses
 import math
-from collections import Counter
-from random import Random
 
 import pytest
 import torch
+from conftest import PROMPTS, scripted
 
 import slotwise
-from slotwise import MCTS, Confidence, Denoise, InputError, Sequential, Think, generate
-from slotwise.inference.canvas import Canvas
+from slotwise import (
+    MCTS,
+    Autoregressive,
+    Confidence,
+    Denoise,
+    InputError,
+    RandomOrder,
+    Sequential,
+    Think,
+    generate,
+)
 from slotwise.inference.evaluator import judge
 from slotwise.inference.passes import answer
-from slotwise.inference.queries import Prediction, Query, Row, Sampling
+from slotwise.inference.queries import Query, Row, Sampling
 from slotwise.inference.scheduler import run
-from slotwise.inference.slots import Block
 from slotwise.tasks import Task, get_task
 
-PROMPTS = [[5, 17, 99], [3, 140, 8, 61, 12, 77, 200], [9], [44, 45, 46, 47, 48]]
 METHODS = [
     Denoise(max_new_tokens=14, block_length=8),
     Denoise(max_new_tokens=12, temperature=1.5, order="random"),
     Sequential(max_new_tokens=14, slot_size=3, slots_per_block=2),
+    Autoregressive(max_new_tokens=10, temperature=1, top_p=0.9),
+    RandomOrder(max_new_tokens=12, slot_size=3),
     Confidence(max_new_tokens=12, token_threshold=0.5),
     MCTS(max_new_tokens=14, slot_size=2, simulations=12, exploration=1),
 ]
@@ -29,47 +37,6 @@ METHODS = [
 def finish(program):
     ((_, result),) = run([program], at_once=1)
     return result
-
-
-def plain_confidence(model, prompt, width, slot_size, slots_per_block):
-    """Slot filling one token and one whole uncached forward pass at a time."""
-    filled = []  # (offset, token), in the order written
-
-    def predict(written, offset, masked, first):
-        if model.card.attention == "full":
-            row = model.logits([prompt + [dict(written).get(o, model.mask_id) for o in range(width)]])[
-                0, len(prompt) + offset
-            ]
-        else:
-            cells = written + [(o, model.mask_id) for o in masked if first]
-            positions = [*range(len(prompt)), *(len(prompt) + o for o, _ in cells)]
-            logits = model.logits([prompt + [token for _, token in cells]], position_ids=[positions])[0]
-            row = logits[positions.index(len(prompt) + offset) if first else -1]
-        return row.index_fill(0, torch.tensor(model.mask_id), -math.inf).softmax(0).max(0)
-
-    for block in range(0, width, slot_size * slots_per_block):
-        slots = [
-            range(s, s + slot_size) for s in range(block, block + slot_size * slots_per_block, slot_size)
-        ]
-        while slots:
-            fills = {}
-            for slot in slots:
-                own, reward = [], 0
-                for offset in slot:
-                    probability, token = predict(filled + own, offset, [o for s in slots for o in s], not own)
-                    own, reward = [*own, (offset, token.item())], reward + probability.item()
-                fills[slot] = reward, own
-            slots.remove(best := max(fills, key=lambda slot: fills[slot][0]))
-            filled += fills[best][1]
-    return [token for _, token in sorted(filled)], [offset // slot_size for offset, _ in filled[::slot_size]]
-
-
-def test_batched_cached_slot_filling_equals_the_plain_one(model):
-    model.stop_ids = frozenset()
-    results = generate(model, PROMPTS, Confidence(max_new_tokens=18, slot_size=3, slots_per_block=3))
-    assert [(r.token_ids, r.slot_order) for r in results] == [
-        plain_confidence(model, p, 18, 3, 3) for p in PROMPTS
-    ]
 
 
 @pytest.mark.parametrize("method", METHODS, ids=lambda method: method.name)
@@ -89,39 +56,13 @@ def test_denoise_writes_refusions_slots_as_it_was_trained_to(checkpoints):
         generate(model, PROMPTS, Denoise(steps=4))
 
 
-def test_mcts_evaluates_each_state_once_and_its_slots_together(model, monkeypatch):
-    model.stop_ids = frozenset()
-    states, evaluate, passes = Counter(), Block.evaluate, []
-    monkeypatch.setattr(
-        Block, "evaluate", lambda self, state, slots: states.update([state]) or evaluate(self, state, slots)
-    )
-    model.network.register_forward_pre_hook(lambda *_: passes.append(1))
-
-    generate(model, PROMPTS[0], MCTS(max_new_tokens=12, slot_size=3, simulations=50, exploration=1))
-
-    assert set(states.values()) == {1}
-    assert Counter(map(len, states))[1] == 4  # it looked past every first slot, and not only the one it chose
-    assert len(passes) <= 3 * sum(len(state) < 4 for state in states) + 1
-
-
-def test_evaluating_all_states_up_front_saves_passes_and_changes_no_choice(model, monkeypatch):
-    model.stop_ids, passes = frozenset(), []
-    method = MCTS(max_new_tokens=12, slot_size=3, exploration=1)
-    model.network.register_forward_pre_hook(lambda *_: passes.append(1))
-    (fast,) = generate(model, PROMPTS[0], method)
-    assert len(passes) <= 4 * 3 + 1
-
-    monkeypatch.setattr(Block, "evaluate_all", lambda *_: [])
-    (lazy,) = generate(model, PROMPTS[0], method)
-    assert (fast.token_ids, fast.slot_order) == (lazy.token_ids, lazy.slot_order)
-
-
-def test_forward_tokens_are_the_tokens_that_ran(model):
+@pytest.mark.parametrize("method", METHODS, ids=lambda method: method.name)
+def test_forward_tokens_are_the_tokens_that_ran(model, method):
     ran = []
     model.network.register_forward_pre_hook(
         lambda _, __, kwargs: ran.append(kwargs["input_ids"].numel()), with_kwargs=True
     )
-    (result,) = generate(model, PROMPTS[1], METHODS[-1], batch_tokens=1)
+    (result,) = generate(model, PROMPTS[1], method, batch_tokens=1)
     assert result.forward_tokens == sum(ran)
 
 
@@ -142,28 +83,6 @@ def test_mask_is_never_predicted(model):
     )
     (result,) = generate(model, PROMPTS[0], Denoise(max_new_tokens=4))
     assert model.mask_id not in result.token_ids
-
-
-def scripted(method, model, script):
-    """Run a method against a model that always predicts `script[offset]`, a token and its probability."""
-    program, order = method.write(model, (1,), Random(0), (model.mask_id,) * len(script)), []
-    try:
-        queries = next(program)
-        while True:
-            order += [[column - 1 for column in query.row.scored] for query in queries]
-            cells = [[script[column - 1] for column in query.row.scored] for query in queries]
-            queries = program.send([Prediction(*map(list, zip(*row, strict=True))) for row in cells])
-    except StopIteration as stop:
-        return stop.value, order
-
-
-def test_eos_fills_what_follows_a_stop_token_where_training_does(model):
-    canvas = Canvas.new(model, (1,), (model.mask_id,) * 8)
-    block = Block(canvas, canvas.blocks_of_slots(2, 3)[0], token_threshold=None)
-    stop = model.renderer.end_of_turn
-    fill = dict.fromkeys(range(4, 8), model.eos_id) if model.card.attention == "full" else {}
-    assert block.written(((1, (7, stop)),)) == {2: 7, 3: stop} | fill
-    assert block.written(((1, (7, 9)),)) == {2: 7, 3: 9}
 
 
 def test_sure_eos_does_not_go_before_unsure_text(checkpoints):

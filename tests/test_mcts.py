@@ -1,4 +1,4 @@
-"""The search on environments that are tables: the reference against the paper, and ours against the reference."""
+"""On environments that are tables: the reference against the paper, and our search against the reference."""
 
 import dataclasses
 from random import Random

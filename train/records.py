@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, Protocol, TypeVar, get_args
 
 import numpy as np
 
@@ -80,11 +80,19 @@ def _is_message(value: object) -> bool:
     return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))
 
 
-def hold_out(records: Sequence[Record], fraction: float) -> tuple[list[Record], list[Record]]:
+class OfProblem(Protocol):
+    @property
+    def problem_id(self) -> str: ...
+
+
+T = TypeVar("T", bound=OfProblem)
+
+
+def hold_out(records: Sequence[T], fraction: float) -> tuple[list[T], list[T]]:
     """Training and validation records. The steps of a problem stay together."""
     problems = sorted({record.problem_id for record in records}, key=digest)
     if len(problems) < 2:
-        raise InputError("validation needs records of at least two problems, or an eval_dataset_name")
+        raise InputError("validation needs records of at least two problems")
     held = set(problems[: max(1, int(fraction * len(problems)))])
     return [r for r in records if r.problem_id not in held], [r for r in records if r.problem_id in held]
 

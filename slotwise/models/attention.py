@@ -28,11 +28,12 @@ def visibility(attention: Attention, real: Tensor) -> Tensor:
 
 @dataclass
 class Cache:
-    """The keys and values that a batch attends to besides its own."""
+    """The keys and values that a batch attends to besides its own, and what its pass leaves behind."""
 
     past: Tensor | None = None  # [b, m, layers, 2, kv_heads, head_dim]
     visible: Tensor | None = None  # [b, n, m], who may see which of them
     keep: bool = False
+    hidden: Tensor | None = None  # afterwards: [k, hidden size], what the head saw of the scored places
     _kept: list[Tensor] = field(default_factory=list)
 
     def join(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,8 @@
 """A loaded model, and the one forward pass that training, decoding and search share."""
 
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from slotwise.models.attention import Cache, additive_mask, visibility
 from slotwise.models.card import Card
 from slotwise.models.families import FAMILIES, Family
 from slotwise.models.renderer import Renderer
+
+_SIGNATURE = 8
 
 
 @dataclass(eq=False, repr=False)
@@ -43,6 +47,22 @@ class Model:
         if self.text is None:
             raise InputError("this checkpoint has no tokenizer files, so it takes token ids and not text")
         return self.text
+
+    @property
+    def has_adapter(self) -> bool:
+        return hasattr(self.network, "peft_config")
+
+    @property
+    def signature(self) -> list[float]:
+        """A few weights of the base and of the adapter, which tell models apart in any dtype."""
+        adapted = [weight for name, weight in self.network.named_parameters() if "lora_B" in name]
+        weights = [self.network.get_input_embeddings().weight[self.eos_id], *adapted[-1:]]
+        return [value for weight in weights for value in weight.flatten()[:_SIGNATURE].tolist()]
+
+    def has_signature(self, signature: list[float]) -> bool:
+        own = self.signature
+        close = partial(math.isclose, rel_tol=0.01, abs_tol=1e-6)  # bfloat16 rounds by up to 0.4%
+        return len(own) == len(signature) and all(map(close, own, signature))
 
     def forward(
         self,
@@ -95,3 +115,5 @@ def _keep_scored(_decoder: nn.Module, _args: tuple, kwargs: dict[str, Any], outp
     """Drop unscored hidden states between decoder and head. As a hook, it works inside any wrapper."""
     if "scored" in kwargs:
         output.last_hidden_state = output.last_hidden_state[kwargs["scored"]][None]
+        if cache := kwargs["shared_cache"]:
+            cache.hidden = output.last_hidden_state[0]

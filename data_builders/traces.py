@@ -1,0 +1,151 @@
+"""`slotwise traces`: run MCTS on a task's problems and record each decision, for `slotwise distill`."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from slotwise.data_builders.selection import BuilderSettings, describe, select
+from slotwise.errors import InputError, run_command
+from slotwise.files import Row, write_rows
+from slotwise.inference.decisions import entropy
+from slotwise.inference.generation import stream
+from slotwise.inference.mcts import TerminalValue
+from slotwise.inference.planning import MCTS
+from slotwise.inference.settings import LoadSettings
+from slotwise.inference.trace_rows import Source, Trace, traces_of
+from slotwise.journal import Journal, journal_for
+from slotwise.models.model import Model
+from slotwise.settings import parse, required, setting
+from slotwise.tasks import Problem, Task
+
+_CHUNK = 1024  # problems in memory at once
+_LITTLE_DIVERGENCE = 0.01  # nats
+
+
+@dataclass(kw_only=True)
+class TracesSettings(BuilderSettings):
+    output: Path = required("the .jsonl or .parquet file to write")
+    only_correct: bool = setting(False, "keep only the decisions of answers that the grader accepts")
+    keep_trained_problems: bool = setting(
+        False, "also search problems that the model was trained on; it is surer of those than of new ones"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.output.suffix.lower() not in (".jsonl", ".parquet"):
+            raise InputError(f"{self.output}: the output must be a .jsonl or .parquet file")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceSearch(MCTS):
+    """At the paper's settings, visits repeat the prior and leave nothing to learn."""
+
+    exploration: float = setting(1.4, "PUCT's c; the higher it is, the closer visits follow the prior")
+    terminal_value: TerminalValue = setting("reward", "a terminal leaf's rollout: zero, or its own reward")
+
+
+def read_settings(argv: list[str]) -> list[Any]:
+    settings, loading, method = parse("traces", [TracesSettings, LoadSettings, TraceSearch], argv)
+    loading.require_model()
+    return [settings, loading, method]
+
+
+def main(argv: list[str]) -> None:
+    settings, loading, method = read_settings(argv)
+    task = settings.open_task()
+    task.check_grader()
+    decisive = {"task": task.name, "task_kwargs": settings.task_kwargs} | asdict(method)
+    decisive |= {name: getattr(loading, name) for name in ("model_name_or_path", "adapter", "model_revision")}
+    left_out: Counter[str] = Counter()
+    totals: dict[str, float] = Counter()  # type: ignore[assignment]
+
+    with journal_for(settings.output, decisive) as journal:
+        model = loading.load_model()
+        trained = () if settings.keep_trained_problems else model.card.trained_problems
+        problems, searched = select(settings, task, left_out, trained), []
+        with tqdm(desc="traces", total=settings.limit, unit=" problems") as progress:
+            while chunk := list(itertools.islice(problems, _CHUNK)):
+                for _ in _search(model, method, loading, task, chunk, journal):
+                    progress.update()
+                searched += [task.problem_id(problem.statement) for problem in chunk]
+        if not searched:
+            hint = "; give other problems, or --keep_trained_problems" if trained else ""
+            raise InputError(f"no problems to search; left out: {describe(left_out)}{hint}")
+        source = _source(model, method, loading)
+        write_rows(settings.output, _rows(journal, searched, source, settings.only_correct, totals))
+    print(_summary(totals, len(searched), settings.output))
+    print(f"Problems left out: {describe(left_out)}")
+
+
+def _search(
+    model: Model,
+    method: MCTS,
+    loading: LoadSettings,
+    task: Task,
+    problems: Sequence[Problem],
+    journal: Journal,
+) -> Iterator[None]:
+    """Put each problem in the journal, and yield once for each."""
+    missing = [problem for problem in problems if task.problem_id(problem.statement) not in journal]
+    yield from itertools.repeat(None, len(problems) - len(missing))
+    statements = [problem.statement for problem in missing]
+    for index, result in stream(
+        model, statements, method, task, None, loading.batch_size, loading.batch_tokens
+    ):
+        problem_id, correct = (
+            task.problem_id(statements[index]),
+            task.grade(missing[index], result.text or "").correct,
+        )
+        journal[problem_id] = (
+            correct,
+            list(traces_of(result.decisions, problem_id, statements[index], correct)),
+        )
+        yield
+
+
+def _source(model: Model, method: MCTS, loading: LoadSettings) -> Source:
+    adapter = loading.adapter or (loading.model_name_or_path if model.has_adapter else None)
+    adapter = str(Path(adapter).resolve()) if adapter and Path(adapter).is_dir() else adapter
+    sizes = method.width(model), method.slot_size, method.slots_per_block
+    return Source(model.card.base_model, model.card.revision, adapter, model.signature, *sizes)
+
+
+def _rows(
+    journal: Journal, problem_ids: Sequence[str], source: Source, only_correct: bool, totals: dict[str, float]
+) -> Iterator[Row]:
+    for problem_id in problem_ids:
+        correct, traces = journal[problem_id]
+        totals["correct"] += correct
+        for trace in itertools.starmap(Trace, traces if correct or not only_correct else ()):
+            totals["decisions"] += 1
+            totals["divergence"] += trace.divergence
+            totals["entropy"] += entropy(trace.visits)
+            totals["overruled"] += trace.choice != trace.slots[trace.priors.index(max(trace.priors))]
+            yield trace.row(source)
+    if not totals["decisions"]:
+        cause = "no answer was accepted" if only_correct and not totals["correct"] else "nothing was searched"
+        raise InputError(f"no decisions to write: {cause}")
+
+
+def _summary(totals: dict[str, float], problems: int, output: Path) -> str:
+    divergence, overruled, bits = (
+        totals[key] / totals["decisions"] for key in ("divergence", "overruled", "entropy")
+    )
+    lines = [
+        f"Wrote {totals['decisions']:,} decisions to {output}",
+        f"Correct answers: {totals['correct']:,} of {problems:,}",
+        f"Visits against the prior: KL {divergence:.3f} nats, another first choice in {overruled:.1%}, "
+        f"visit entropy {bits:.2f} bits",
+    ]
+    if divergence < _LITTLE_DIVERGENCE:
+        lines.append("That leaves little to distil. Lower --exploration, or search harder problems.")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    run_command(main)

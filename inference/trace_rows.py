@@ -1,0 +1,127 @@
+"""Search traces: one row for each searched decision, from which its state can be set up again."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from slotwise.errors import InputError
+from slotwise.files import Row, stream_rows
+from slotwise.inference.canvas import Canvas
+from slotwise.inference.decisions import Decision
+from slotwise.inference.scheduler import Program
+from slotwise.inference.views import Features, ViewedBlock
+from slotwise.models.model import Model
+
+FORMAT_VERSION = 1
+
+
+class Source(NamedTuple):
+    """What all rows of a file share."""
+
+    base_model: str | None
+    revision: str | None
+    adapter: str | None
+    signature: list[float]
+    width: int
+    slot_size: int
+    slots_per_block: int
+
+
+class Trace(NamedTuple):
+    problem_id: str
+    problem: str
+    correct: bool  # the answer, in the end
+    prompt_ids: list[int]
+    filled_slots: list[int]  # so far in this thought or answer, in the order filled
+    filled_ids: list[list[int]]
+    # One entry for each slot that could be filled next:
+    slots: list[int]
+    fillings: list[list[int]]
+    confidences: list[list[float]]
+    rewards: list[float]
+    priors: list[float]
+    visits: list[int]
+    values: list[float]
+    choice: int
+
+    @property
+    def divergence(self) -> float:
+        """KL(visits || prior), in nats."""
+        shares = [visits / sum(self.visits) for visits in self.visits]
+        return sum(p * math.log(p / q) for p, q in zip(shares, self.priors, strict=True) if p)
+
+    def row(self, source: Source) -> Row:
+        return {"format_version": FORMAT_VERSION, **self._asdict(), **source._asdict()}
+
+    def features(self, model: Model, source: Source, look_ahead: bool) -> Program[Features]:
+        """What a prior would have seen. The fillings are the recorded ones, to which the visits belong."""
+        canvas = Canvas.new(model, tuple(self.prompt_ids), (model.mask_id,) * source.width)
+        filled = dict(zip(self.filled_slots, map(tuple, self.filled_ids), strict=True))
+        for slots in canvas.blocks_of_slots(source.slot_size, source.slots_per_block):
+            block = ViewedBlock(canvas, slots, None, look_ahead=look_ahead)
+            block.commit([(slot, tokens) for slot, tokens in filled.items() if slot in slots])
+            if self.choice in slots:
+                break
+            canvas.end_block(block.written(block.state))
+        options = [
+            block.option(block.state, slot, tuple(tokens), confidences)
+            for slot, tokens, confidences in zip(self.slots, self.fillings, self.confidences, strict=True)
+        ]
+        return block.describe(block.state, options)
+
+
+def traces_of(decisions: Sequence[Decision], problem_id: str, problem: str, correct: bool) -> Iterator[Trace]:
+    filled: dict[int, list[int]] = {}
+    prompt = None
+    for decision in decisions:
+        if decision.prompt != prompt:  # the next thought
+            filled, prompt = {}, decision.prompt
+        fillings = list(map(list, decision.fillings))
+        if decision.visits:
+            yield Trace(
+                problem_id,
+                problem,
+                correct,
+                list(prompt),
+                list(filled),
+                list(filled.values()),
+                decision.slots,
+                fillings,
+                list(map(list, decision.confidences)),
+                decision.rewards,
+                decision.priors,
+                decision.visits,
+                decision.values,
+                decision.filled[0],
+            )
+        filled |= {slot: fillings[decision.slots.index(slot)] for slot in decision.filled}
+
+
+def read_traces(path: Path) -> tuple[Source, list[Trace]]:
+    sources, traces = [], []
+    for number, row in enumerate(stream_rows(path), 1):
+        try:
+            if row["format_version"] > FORMAT_VERSION:
+                raise InputError(
+                    f"it has format version {row['format_version']}; upgrade slotwise to read it"
+                )
+            sources.append(Source(*(row[name] for name in Source._fields)))
+            traces.append(_checked(Trace(*(row[name] for name in Trace._fields))))
+            if sources[-1] != sources[0]:
+                raise InputError("it comes from another model or other slot settings than row 1")
+        except KeyError as error:
+            raise InputError(
+                f"{path}, row {number} has no {error}; `slotwise traces` writes traces"
+            ) from None
+        except (InputError, TypeError) as error:
+            raise InputError(f"{path}, row {number}: {error}") from None
+        del sources[1:]
+    return sources[0], traces
+
+
+def _checked(trace: Trace) -> Trace:
+    per_slot: list[Any] = [trace.slots, trace.fillings, trace.confidences, trace.rewards, trace.visits]
+    if len(set(map(len, per_slot))) > 1 or trace.choice not in trace.slots or sum(trace.visits) < 1:
+        raise InputError("its slots, fillings, visits and choice do not belong together")
+    return trace

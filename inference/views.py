@@ -1,0 +1,118 @@
+"""What a slot prior sees: how the model views the open slots now, and how it would after each filling."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotwise.inference.mcts import Option
+from slotwise.inference.queries import Prediction
+from slotwise.inference.scheduler import Program, together
+from slotwise.inference.slots import Block, State
+from slotwise.models.renderer import Tokens
+
+Floats = NDArray[np.float32]
+
+STATISTICS = 49
+_SUREST = 1 - 1e-6  # float32 tells nothing surer apart
+
+
+class View(NamedTuple):
+    """A state's draft, by open slot."""
+
+    tokens: dict[int, list[int]]
+    confidences: dict[int, list[float]]
+    hidden: dict[int, Floats]  # the mean of the hidden states that predicted the slot
+
+
+class Features(NamedTuple):
+    inputs: Floats  # [slots, STATISTICS + 2 * the model's hidden size]
+    rewards: Floats  # [slots]
+
+
+class ViewedBlock(Block):
+    """A block whose options carry a prior. The view after a filling doubles as that state's draft."""
+
+    def __init__(
+        self, *block: Any, look_ahead: bool, weigh: Callable[[Features], list[float]] | None = None
+    ) -> None:
+        super().__init__(*block)
+        self.look_ahead, self.weigh = look_ahead, weigh
+        self._views: dict[State, View] = {}
+
+    def commit(self, fillings: Sequence[tuple[int, Tokens]]) -> None:
+        super().commit(fillings)
+        self._views = self._reachable(self._views)
+
+    def _find_options(self, state: State) -> Program[list[Option]]:
+        options = yield from super()._find_options(state)
+        if len(options) < 2 or self.weigh is None:
+            return options
+        priors = self.weigh((yield from self.describe(state, options)))
+        return [option._replace(prior=prior) for option, prior in zip(options, priors, strict=True)]
+
+    def _draft(self, state: State, slots: Sequence[int]) -> Program[list[Prediction]]:
+        view, prefix = (yield from self._view(state)), self._prefix(state)
+        return [Prediction(view.tokens[slot], view.confidences[slot], prefix) for slot in slots]
+
+    def _view(self, state: State) -> Program[View]:
+        if state not in self._views:
+            wanted = {slot: self.slots[slot] for slot in self.open_slots(state)}
+            drafts = dict(zip(wanted, (yield from self._predict(state, wanted, hidden=True)), strict=True))
+            self._views[state] = View(
+                {slot: draft.tokens for slot, draft in drafts.items()},
+                {slot: draft.confidences for slot, draft in drafts.items()},
+                {slot: draft.hidden.mean(0) for slot, draft in drafts.items() if draft.hidden is not None},
+            )
+        return self._views[state]
+
+    def describe(self, state: State, options: Sequence[Option]) -> Program[Features]:
+        ahead = [option.state for option in options] if self.look_ahead else []
+        now, *after = yield from together([self._view(state) for state in (state, *ahead)])
+        return _features(options, now, after or [View({}, {}, {})] * len(options), self.stop_ids)
+
+
+def _features(
+    options: Sequence[Option], now: View, after: Sequence[View], stop_ids: frozenset[int]
+) -> Features:
+    count, length = len(options), max(len(option.tokens) for option in options)
+    # [i, j] is the view of slot j once slot i is filled, and [i, i] the view of slot i now. NaN is absent.
+    sure, agrees = np.full((count, count, length), np.nan), np.zeros((count, count, length), bool)
+    filled = np.full((count, length), np.nan)
+    for j, option in enumerate(options):
+        size = len(option.tokens)
+        filled[j, :size] = option.confidences
+        for i, view in enumerate(after):
+            view = now if i == j else view
+            if option.slot in view.tokens:
+                sure[i, j, :size] = view.confidences[option.slot][:size]
+                agrees[i, j, :size] = [
+                    a == b for a, b in zip(option.tokens, view.tokens[option.slot], strict=False)
+                ]
+    # A filling's token can have at most the probability that the view's own best token leaves.
+    pairs = np.concatenate([_summarise(sure), _summarise(np.where(agrees, sure, 1 - sure))], 2)
+    others = (~np.isnan(sure[..., 0]) & ~np.eye(count, dtype=bool))[..., None]
+
+    def pooled(axis: int) -> list[NDArray]:
+        """Along 1, what a filling does to the other slots; along 0, what theirs say of it."""
+        mean = (pairs * others).sum(axis) / others.sum(axis).clip(1)
+        return [mean, np.where(others.any(axis), np.where(others, pairs, np.inf).min(axis), 0)]
+
+    place = [
+        [index == 0, index / count, 1 / count, option.tokens[-1] in stop_ids, not view.tokens]
+        for index, (option, view) in enumerate(zip(options, after, strict=True))
+    ]
+    own = np.stack([now.hidden[option.slot] for option in options])
+    rest = [sum(view.hidden.values(), np.zeros_like(own[0])) / max(1, len(view.hidden)) for view in after]
+    parts: list[Any] = [_summarise(filled), pairs.diagonal().T, *pooled(1), *pooled(0), place, own, rest]
+    rewards = np.array([option.reward for option in options], np.float32)
+    return Features(np.concatenate(parts, 1, dtype=np.float32), rewards)
+
+
+def _summarise(probabilities: NDArray) -> NDArray:
+    """[..., tokens] to [..., 4]: the least and the mean log-odds, the mean and the product."""
+    present = ~np.isnan(probabilities)
+    clipped = np.where(present, probabilities, 1).clip(1 - _SUREST, _SUREST)
+    odds, share = np.log(clipped / (1 - clipped)), present / present.sum(-1, keepdims=True).clip(1)
+    return np.stack([odds.min(-1), (odds * share).sum(-1), (clipped * share).sum(-1), clipped.prod(-1)], -1)

@@ -1,0 +1,191 @@
+"""`accelerate launch train/distill.py` or `slotwise distill`: fit a slot prior to a search's visit counts."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
+
+from slotwise.errors import InputError, require_at_least, require_probability, run_command
+from slotwise.files import write_json
+from slotwise.inference.prior import CARD_NAME, PriorCard, SlotPrior
+from slotwise.inference.scheduler import run
+from slotwise.inference.settings import LoadSettings
+from slotwise.inference.trace_rows import Source, Trace, read_traces
+from slotwise.inference.views import Features
+from slotwise.models.model import Model
+from slotwise.settings import library_versions, parse, required, setting
+from slotwise.train.records import hold_out
+
+
+@dataclass(kw_only=True)
+class DistillSettings:
+    dataset_name: Path = required("a file from `slotwise traces`")
+    output_dir: Path = required("the prior's folder")
+    look_ahead: bool = setting(True, "show the prior the draft after each filling, at one pass a slot")
+    hidden_size: int = setting(64, "the prior's width")
+    dropout: float = setting(0.2, "on the model's hidden states")
+    eval_fraction: float = setting(0.1, "share of problems held out for validation")
+    num_train_epochs: int = setting(30, "the one with the lowest validation divergence is kept")
+    per_device_train_batch_size: int = setting(64, "decisions in an optimiser step")
+    learning_rate: float = setting(3e-3, "it falls linearly to 0")
+    weight_decay: float = setting(0.1, "AdamW's")
+    seed: int = setting(0, "decides the first weights and the order of decisions")
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "hidden_size", "num_train_epochs", "per_device_train_batch_size")
+        require_at_least(0, self, "learning_rate", "weight_decay")
+        require_probability(self, "dropout")
+        if not 0 < self.eval_fraction < 1:
+            raise InputError(f"eval_fraction must lie between 0 and 1, not {self.eval_fraction}")
+
+
+class Example(NamedTuple):
+    inputs: Tensor  # [slots, features]
+    rewards: Tensor  # [slots]
+    target: Tensor  # [slots], the share of visits
+
+    @staticmethod
+    def stack(examples: Sequence["Example"]) -> "Example":
+        """With a batch dimension, and zeros for the slots that a decision lacks."""
+        return Example(*(pad_sequence(list(part), batch_first=True) for part in zip(*examples, strict=True)))
+
+
+class Fit(NamedTuple):
+    divergence: float  # KL(visits || prior), in nats
+    agreement: float  # the share of decisions in which the prior's favourite has the most visits
+
+
+def read_settings(argv: list[str]) -> list[Any]:
+    return parse("distill", [DistillSettings, LoadSettings], argv)
+
+
+def main(argv: list[str]) -> None:
+    settings, loading = read_settings(argv)
+    if (settings.output_dir / CARD_NAME).exists():
+        raise InputError(f"{settings.output_dir} already holds a prior; choose another output_dir")
+    source, traces = read_traces(settings.dataset_name)
+    training, validation = hold_out(traces, settings.eval_fraction)
+    processes = PartialState(cpu=loading.device == "cpu" or not torch.cuda.is_available())
+    model = _load(loading, source, processes)
+
+    # The model is frozen, so its part is done once, shared among the processes. What is left is small.
+    with processes.split_between_processes(training + validation) as own:
+        programs = (trace.features(model, source, settings.look_ahead) for trace in own)
+        found = run(programs, loading.batch_size, loading.batch_tokens)
+        by_index = dict(
+            tqdm(found, "reading states", len(own), disable=not processes.is_main_process or None)
+        )
+    features = gather_object([by_index[index] for index in range(len(own))])
+    if processes.is_main_process:
+        examples = list(map(_example, features, training + validation))
+        card = PriorCard(
+            model.card.family,
+            model.card.attention,
+            source.base_model,
+            source.adapter,
+            source.signature,
+            source.slot_size,
+            settings.look_ahead,
+            model.network.config.hidden_size,
+            settings.hidden_size,
+            sorted({trace.problem_id for trace in traces}),
+        )
+        _fit_and_save(card, examples[: len(training)], examples[len(training) :], settings)
+    processes.wait_for_everyone()
+    processes.destroy_process_group()
+
+
+def _load(loading: LoadSettings, source: Source, processes: PartialState) -> Model:
+    if not (loading.model_name_or_path or loading.adapter):
+        loading.model_name_or_path, loading.adapter = source.base_model, source.adapter
+        loading.model_revision = source.revision
+    loading.device = loading.device or str(processes.device)
+    model = loading.load_model()
+    if not model.has_signature(source.signature):
+        adapter = f"the adapter {source.adapter}" if source.adapter else "no adapter"
+        raise InputError(f"the traces come from other weights: {source.base_model} with {adapter}")
+    return model
+
+
+def _example(features: Features, trace: Trace) -> Example:
+    visits = torch.tensor(trace.visits)
+    return Example(
+        torch.from_numpy(features.inputs), torch.from_numpy(features.rewards), visits / visits.sum()
+    )
+
+
+def _fit_and_save(
+    card: PriorCard, training: list[Example], validation: list[Example], settings: DistillSettings
+) -> None:
+    torch.manual_seed(settings.seed)
+    prior = SlotPrior(card, settings.dropout)
+    confidence = measure(prior, validation)  # an untrained prior is the paper's
+    prior, epoch = fit(prior, training, validation, settings)
+    fits = {"confidence": confidence, "distilled": measure(prior, validation)}
+    counts = {"training_decisions": len(training), "validation_decisions": len(validation), "epoch": epoch}
+    resolved = asdict(settings) | {
+        name: str(getattr(settings, name)) for name in ("dataset_name", "output_dir")
+    }
+    record = {"settings": resolved, "versions": library_versions(), **counts}
+    write_json(settings.output_dir / "fit.json", record | {name: own._asdict() for name, own in fits.items()})
+    prior.save(settings.output_dir)
+
+    print(f"On {len(validation):,} decisions of held-out problems, after training on {len(training):,}:")
+    for name, (divergence, agreement) in fits.items():
+        print(f"  {name + ' prior':17} KL {divergence:.4f} nats, agrees with the search on {agreement:.1%}")
+    print(f"Saved the prior of epoch {epoch} to {settings.output_dir}")
+
+
+def fit(
+    prior: SlotPrior, training: list[Example], validation: list[Example], settings: DistillSettings
+) -> tuple[SlotPrior, int]:
+    """The prior at its best epoch, which is 0 if training never beat the paper's."""
+    spread, centre = torch.std_mean(torch.cat([example.inputs for example in training]), 0, correction=0)
+    prior.centre.copy_(centre)
+    prior.scale.copy_(spread.where(spread > 1e-6, 1))
+    size = settings.per_device_train_batch_size
+    optimiser = torch.optim.AdamW(
+        prior.parameters(), settings.learning_rate, weight_decay=settings.weight_decay
+    )
+    steps = settings.num_train_epochs * len(range(0, len(training), size))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, steps)
+    best = measure(prior, validation).divergence, 0, copy.deepcopy(prior)
+    for epoch in range(1, settings.num_train_epochs + 1):
+        prior.train()
+        for indices in torch.randperm(len(training)).split(size):
+            batch = Example.stack([training[index] for index in indices.tolist()])
+            optimiser.zero_grad()
+            _divergences(prior(batch.inputs, batch.rewards), batch.target).mean().backward()
+            optimiser.step()
+            schedule.step()
+        if (divergence := measure(prior, validation).divergence) < best[0]:
+            best = divergence, epoch, copy.deepcopy(prior)
+    return best[2], best[1]
+
+
+@torch.no_grad()
+def measure(prior: SlotPrior, examples: list[Example]) -> Fit:
+    prior.eval()
+    divergences, agreements = [], []
+    for start in range(0, len(examples), 256):
+        inputs, rewards, target = Example.stack(examples[start : start + 256])
+        predicted = prior(inputs, rewards)
+        divergences.append(_divergences(predicted, target))
+        agreements.append(target.gather(1, predicted.argmax(1, keepdim=True))[:, 0] == target.amax(1))
+    return Fit(torch.cat(divergences).mean().item(), torch.cat(agreements).float().mean().item())
+
+
+def _divergences(log_probabilities: Tensor, target: Tensor) -> Tensor:
+    return (torch.xlogy(target, target) - target * log_probabilities.where(target > 0, 0)).sum(1)
+
+
+if __name__ == "__main__":
+    run_command(main)
