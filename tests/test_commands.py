@@ -50,8 +50,8 @@ def test_shipped_recipe_runs_in_miniature_and_a_second_run_does_nothing(name, tm
 
 def test_recipe_goes_on_after_a_failure_but_not_with_changed_settings(tmp_path):
     first = {"command": "thoughts", "task": "game24", "limit": 1}
-    recipe = write_recipe(tmp_path / "r.yaml", {"a": first, "b": first | {"data": "absent.txt"}})
-    with pytest.raises(InputError, match=r"stage b: absent.txt"):
+    recipe = write_recipe(tmp_path / "r.yaml", {"a": first, "b": first | {"data": "absent.xls"}})
+    with pytest.raises(InputError, match=r"stage b: absent.xls"):
         cli("run", recipe, "--output_dir", tmp_path)
     made = (tmp_path / "a.jsonl").stat().st_mtime_ns
 

@@ -116,6 +116,7 @@ def test_game24(output, expected, steps_valid):
         ("<answer>\n\\boxed{}\n5\n</answer>", "5"),
         ("So she has 5 pens<|reserved_token_12|>", "5"),
         ("She has 10-4", "4"),
+        ("In all:\n\\[\n2 + 3 = 5\n\\]", "5"),
         ("She has 5 pens.\nThen she has 5 * 2 =", None),
         ("She gives 5 pens to the", None),
         ("I cannot tell", None),
@@ -142,7 +143,9 @@ def test_gsm8k(output, answer):
         ("4210_{5}", r"\boxed{4210_6}", WRONG),
         ("(1,2)", r"\boxed{(2,1)}", WRONG),
         ("5", r"\boxed{3} or \boxed{5}", WRONG),
+        ("5", "So:\n$$\nx = 5\n$$", RIGHT),
         ("5", r"\boxed{}", NONE),
+        ("5", "<answer>\n\\boxed{}\n</answer>", NONE),
         ("5", r"We get $5$, so \( x \approx 4.8", NONE),
     ],
 )

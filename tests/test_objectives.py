@@ -54,7 +54,7 @@ def test_batch_without_targets_gives_zero_and_finite_gradients(model):
 def test_refusion_row_is_shuffled_clean_slots_then_masked_ones_in_order():
     target, shuffled = np.arange(100, 118), 0
     for seed in range(30):
-        tokens, offsets, labels, _ = ReFusion(0, slot_sizes=[4]).noise(target, np.random.default_rng(seed))
+        tokens, offsets, labels, *_ = ReFusion(0, slot_sizes=[4]).noise(target, np.random.default_rng(seed))
         clean = np.count_nonzero(tokens)
         assert not tokens[clean:].any()
         assert list(offsets[clean:]) == sorted(offsets[clean:])

@@ -10,6 +10,7 @@ LONGEST_ANSWER = 1000  # characters
 
 _SPECIAL_TOKEN = re.compile(r"<\|\w{1,40}\|>")
 _BOX = re.compile(r"(?:boxed|\\fbox) ?\{|\\boxed +([^\s${]+)")
+_EMPTY_BOX = re.compile(r"\\boxed\{[ .]*+\}")
 _BETWEEN_BOXES = re.compile(
     r"(?:[\s$,]|\\[()\[\], ]|\\q?quad|\\text\{ ?(?:and|or) ?\}|and|or)*+(?:\w ?= ?)?\\?"
 )
@@ -58,7 +59,7 @@ def _braced(text: str, start: int, limit: int) -> tuple[str, int]:
 
 def announced(output: str) -> Iterator[str]:
     """What an output gives as its result: the most deliberate way first, and of each way the latest."""
-    text = without_special_tokens(output)
+    text = _EMPTY_BOX.sub("", without_special_tokens(output))
     if box := last_box(text):
         yield box
     for pattern in _ANNOUNCEMENTS:
@@ -71,8 +72,10 @@ def announced(output: str) -> Iterator[str]:
 
 def conclusion(output: str) -> str:
     """The last line of an output that announces nothing; empty if it was cut off in mid-sentence."""
-    text = re.sub(r"</\w+>|\\boxed\{ ?\}", "", without_special_tokens(output)).rstrip(" *\r\n")
+    text = re.sub(r"</\w+>", "", _EMPTY_BOX.sub("", without_special_tokens(output))).rstrip(" *\r\n")
     line = text.rpartition("\n")[2].strip()
+    if line in (r"\]", "$$"):  # the end of a formula that has lines of its own
+        line = " ".join(text[text.rfind(line.replace("]", "["), 0, -2) :].split())
     return "" if len(line) > LONGEST_ANSWER or _CUT_OFF.search(line) else line
 
 
