@@ -70,7 +70,7 @@ class Canvas(ABC):
     def draft(
         self, written: Written, masks: Sequence[int], wanted: Sequence[int], known: Prefix | None
     ) -> Query:
-        """Predict the wanted ones of the block's open places, `masks`."""
+        """Predict the wanted places: some of the block's open ones, `masks`, or of those not cached yet."""
 
     @abstractmethod
     def follow(self, written: Written, wanted: Sequence[int], known: Prefix | None) -> Query:
@@ -120,10 +120,11 @@ class FillOrder(Canvas):
         self, written: Written, masks: Sequence[int], wanted: Sequence[int], known: Prefix | None
     ) -> Query:
         cells = self._uncached(written, known)
-        column = {place: index for index, place in enumerate(masks, len(cells))}
+        keep = len(cells)
         # No token sees a later one, so the masks after the last wanted place need not run.
-        seen = [(place, self.model.mask_id) for place in masks if place <= wanted[-1]]
-        row = self.row(cells + seen, [column[place] for place in wanted], known, keep=len(cells))
+        cells += [(place, self.model.mask_id) for place in masks if place <= wanted[-1]]
+        column = {place: index for index, (place, _) in enumerate(cells)}
+        row = self.row(cells, [column[place] for place in wanted], known, keep)
         return self.query(row, wanted)
 
     def follow(self, written: Written, wanted: Sequence[int], known: Prefix | None) -> Query:

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from slotwise.errors import InputError
 from slotwise.files import read_json, replacing, write_json
-from slotwise.inference.views import STATISTICS, Features
+from slotwise.inference.views import HIDDEN_STATES, STATISTICS, Features
 from slotwise.models.model import Model
 
 CARD_NAME, WEIGHTS_NAME = "prior.json", "prior.safetensors"
@@ -38,11 +38,13 @@ class SlotPrior(nn.Module):
     def __init__(self, card: PriorCard, dropout: float = 0.0) -> None:
         super().__init__()
         self.card = card
-        inputs, width = STATISTICS + 2 * card.model_size, card.hidden_size
+        inputs, width = STATISTICS + HIDDEN_STATES * card.model_size, card.hidden_size
         # Language models have a few hidden dimensions that dwarf the rest.
         self.centre, self.scale = nn.Buffer(torch.zeros(inputs)), nn.Buffer(torch.ones(inputs))
         self.read_statistics = nn.Linear(STATISTICS, width)
-        self.read_hidden = nn.Sequential(nn.Dropout(dropout), nn.Linear(2 * card.model_size, width))
+        self.read_hidden = nn.Sequential(
+            nn.Dropout(dropout), nn.Linear(HIDDEN_STATES * card.model_size, width)
+        )
         self.compare = nn.Linear(2 * width, width)
         self.correct = nn.Linear(width, 1)
         for layer in (self.read_hidden[1], self.correct):

@@ -103,7 +103,7 @@ class Block:
     def _predict(
         self, state: State, wanted: dict[int, range], hidden: bool = False
     ) -> Program[list[Prediction]]:
-        """Some places of each of some open slots, from the state's masks."""
+        """Some places of each of some slots, from the state's masks."""
         if not wanted:
             return []
         masks = [place for slot in self.open_slots(state) for place in self.slots[slot]]

@@ -1,11 +1,13 @@
 """What a slot prior sees: how the model views the open slots now, and how it would after each filling."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from slotwise.inference.canvas import InPlace
 from slotwise.inference.mcts import Option
 from slotwise.inference.queries import Prediction
 from slotwise.inference.scheduler import Program, together
@@ -14,12 +16,12 @@ from slotwise.models.renderer import Tokens
 
 Floats = NDArray[np.float32]
 
-STATISTICS = 49
+STATISTICS, HIDDEN_STATES = 57, 3  # in a slot's features: numbers, then vectors of the model's width
 _SUREST = 1 - 1e-6  # float32 tells nothing surer apart
 
 
 class View(NamedTuple):
-    """A state's draft, by open slot."""
+    """A state's draft, by slot. It also covers filled slots, where a mistake shows most clearly."""
 
     tokens: dict[int, list[int]]
     confidences: dict[int, list[float]]
@@ -27,7 +29,7 @@ class View(NamedTuple):
 
 
 class Features(NamedTuple):
-    inputs: Floats  # [slots, STATISTICS + 2 * the model's hidden size]
+    inputs: Floats  # [slots, features]
     rewards: Floats  # [slots]
 
 
@@ -58,7 +60,10 @@ class ViewedBlock(Block):
 
     def _view(self, state: State) -> Program[View]:
         if state not in self._views:
-            wanted = {slot: self.slots[slot] for slot in self.open_slots(state)}
+            # Any of a state's slots may have been the last to be filled, unless the state holds their order.
+            filled = state if isinstance(self.canvas, InPlace) else state[-1:]
+            sizes = {slot: len(tokens) for slot, tokens in filled} | dict.fromkeys(self.open_slots(state))
+            wanted = {slot: self.slots[slot][: sizes[slot]] for slot in sorted(sizes)}
             drafts = dict(zip(wanted, (yield from self._predict(state, wanted, hidden=True)), strict=True))
             self._views[state] = View(
                 {slot: draft.tokens for slot, draft in drafts.items()},
@@ -77,37 +82,37 @@ def _features(
     options: Sequence[Option], now: View, after: Sequence[View], stop_ids: frozenset[int]
 ) -> Features:
     count, length = len(options), max(len(option.tokens) for option in options)
-    # [i, j] is the view of slot j once slot i is filled, and [i, i] the view of slot i now. NaN is absent.
-    sure, agrees = np.full((count, count, length), np.nan), np.zeros((count, count, length), bool)
+    # [i, j] is the view of slot j once slot i is filled, and [count, j] the view of it now. NaN is absent.
+    sure, agrees = np.full((count + 1, count, length), np.nan), np.zeros((count + 1, count, length), bool)
     filled = np.full((count, length), np.nan)
     for j, option in enumerate(options):
         size = len(option.tokens)
         filled[j, :size] = option.confidences
-        for i, view in enumerate(after):
-            view = now if i == j else view
+        for i, view in enumerate([*after, now]):
             if option.slot in view.tokens:
                 sure[i, j, :size] = view.confidences[option.slot][:size]
-                agrees[i, j, :size] = [
-                    a == b for a, b in zip(option.tokens, view.tokens[option.slot], strict=False)
-                ]
+                agrees[i, j, :size] = list(map(operator.eq, option.tokens, view.tokens[option.slot]))
     # A filling's token can have at most the probability that the view's own best token leaves.
-    pairs = np.concatenate([_summarise(sure), _summarise(np.where(agrees, sure, 1 - sure))], 2)
-    others = (~np.isnan(sure[..., 0]) & ~np.eye(count, dtype=bool))[..., None]
+    summaries = np.concatenate([_summarise(sure), _summarise(np.where(agrees, sure, 1 - sure))], 2)
+    pairs, others = summaries[:count], (~np.isnan(sure[:count, :, 0]) & ~np.eye(count, dtype=bool))[..., None]
 
     def pooled(axis: int) -> list[NDArray]:
         """Along 1, what a filling does to the other slots; along 0, what theirs say of it."""
         mean = (pairs * others).sum(axis) / others.sum(axis).clip(1)
         return [mean, np.where(others.any(axis), np.where(others, pairs, np.inf).min(axis), 0)]
 
-    place = [
-        [index == 0, index / count, 1 / count, option.tokens[-1] in stop_ids, not view.tokens]
-        for index, (option, view) in enumerate(zip(options, after, strict=True))
-    ]
-    own = np.stack([now.hidden[option.slot] for option in options])
-    rest = [sum(view.hidden.values(), np.zeros_like(own[0])) / max(1, len(view.hidden)) for view in after]
-    parts: list[Any] = [_summarise(filled), pairs.diagonal().T, *pooled(1), *pooled(0), place, own, rest]
-    rewards = np.array([option.reward for option in options], np.float32)
-    return Features(np.concatenate(parts, 1, dtype=np.float32), rewards)
+    place, hidden = [], []
+    for index, (option, view) in enumerate(zip(options, after, strict=True)):
+        nothing = np.zeros_like(now.hidden[option.slot])
+        rest = [
+            view.hidden[other.slot] for other in options if other is not option and other.slot in view.hidden
+        ]
+        place.append([index == 0, index / count, 1 / count, option.tokens[-1] in stop_ids, not rest])
+        mean = sum(rest, nothing) / max(1, len(rest))
+        hidden.append(np.concatenate([now.hidden[option.slot], view.hidden.get(option.slot, nothing), mean]))
+    statistics = [_summarise(filled), summaries[count], pairs.diagonal().T, *pooled(1), *pooled(0)]
+    inputs = np.concatenate([*statistics, np.array(place), np.stack(hidden)], 1, dtype=np.float32)
+    return Features(inputs, np.array([option.reward for option in options], np.float32))
 
 
 def _summarise(probabilities: NDArray) -> NDArray:
