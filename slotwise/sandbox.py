@@ -50,7 +50,7 @@ _OWN = _READ | _WRITE_FILE | _REMOVE_DIR | _REMOVE_FILE | _MAKE_DIR | _MAKE_FILE
 _ALLOWED_CALLS = """
     read readv pread64 write writev pwrite64 lseek close dup dup2 dup3 pipe pipe2 fsync ftruncate
     stat lstat fstat newfstatat statx access faccessat faccessat2 readlink readlinkat getdents64 getcwd
-    mkdir mkdirat rmdir unlink unlinkat rename renameat renameat2
+    chdir fchdir mkdir mkdirat rmdir unlink unlinkat rename renameat renameat2
     brk mmap munmap mremap mprotect madvise futex set_robust_list rseq sched_yield sched_getaffinity
     rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack alarm setitimer restart_syscall exit exit_group
     clock_gettime clock_getres clock_nanosleep nanosleep gettimeofday time times getrusage getrandom

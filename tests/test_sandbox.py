@@ -24,13 +24,14 @@ def test_ordinary_programs_work():
 import asyncio, dataclasses, datetime, decimal, hashlib, os, random, tempfile, threading
 import numpy
 os.makedirs("a/b")
-with open("a/b/note", "w") as file:
+os.chdir("a")
+with open("b/note", "w") as file:
     print("\u00e9", numpy.arange(3).sum(), file=file)
 thread = threading.Thread(target=print, args=[tempfile.TemporaryFile(), asyncio.run(asyncio.sleep(0))])
 thread.start()
 thread.join()
 """
-    assert run(program, "assert open('a/b/note').read() == '\u00e9 3\\n'") is None
+    assert run(program, "assert open('b/note').read() == '\u00e9 3\\n'") is None
 
 
 @pytest.fixture
@@ -55,6 +56,7 @@ def places(tmp_path):
     [
         "open(token).read()",
         "os.listdir(folder)",
+        "os.chdir(folder); open('token').read()",
         "os.symlink(token, 'link'); open('link').read()",
         "os.link(token, 'link'); open('link').read()",
         "open(folder + '/new', 'w')",
