@@ -2,6 +2,7 @@
 
 import itertools
 import sqlite3
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -46,7 +47,11 @@ class Seen:
 
 
 def select(
-    settings: BuilderSettings, task: Task, left_out: Counter[str], trained: Iterable[str] = ()
+    settings: BuilderSettings,
+    task: Task,
+    left_out: Counter[str],
+    trained: Iterable[str] = (),
+    warn: bool = True,
 ) -> Iterator[Problem]:
     """The problems to build from. Each one that is passed over is counted in `left_out`, by its reason."""
     offered = task.problems(settings.split, settings.data)
@@ -60,6 +65,8 @@ def select(
         for problem in problems
         for name in (task.problem_id(problem.statement), *problem.aliases)
     }
+    if warn and task.overlap and settings.split == "train" and set(banned.values()) <= {"trained on"}:
+        print(f"Warning: {task.overlap}", file=sys.stderr)
 
     def allowed() -> Iterator[Problem]:
         with closing(Seen()) as seen:

@@ -166,6 +166,16 @@ def test_mbpp_is_matched_by_description_and_by_number(build, tmp_path, capsys):
     assert "left out: 1 in the test set, 1 excluded" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("name", ["game24", "mbpp"])
+def test_a_build_warns_of_test_problems_that_it_cannot_know(build, tmp_path, capsys, name):
+    flags = ["--data", write_jsonl(tmp_path / "in.jsonl", [MBPP_ROW])] if name == "mbpp" else ["--limit", 1]
+    build(name, *flags)
+    assert re.search("Warning: .*--exclude", capsys.readouterr().err)
+    test = {"Puzzles": "3 3 8 8"} | MBPP_ROW | {"task_id": 11, "text": "Another."}
+    build(name, *flags, "--exclude", write_jsonl(tmp_path / "test.jsonl", [test]))
+    assert "Warning" not in capsys.readouterr().err
+
+
 def test_gpqa_from_a_file_needs_diamond_excluded(build, tmp_path):
     data, chains = (write_jsonl(tmp_path / name, [GPQA_ROW]) for name in ("main.jsonl", "chains.jsonl"))
     with pytest.raises(InputError, match="contain Diamond"):

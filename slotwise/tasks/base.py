@@ -60,6 +60,7 @@ class Task:
     max_thoughts: ClassVar[int] = 16
     files: ClassVar[Mapping[str, Path]] = {}  # that its own problems come from, by split
     has_solutions: ClassVar[bool] = True  # without a teacher
+    overlap: ClassVar[str] = ""  # a builder's warning when it knows no test problem to leave out
     generated: ClassVar[bool] = False  # whether it makes its own problems, in splits that cannot overlap
     lists_moves: ClassVar[bool] = False  # whether `moves` works
     graded_by_rules: ClassVar[bool] = False  # whether `grade` works without a reference

@@ -91,6 +91,10 @@ class Game24(Task):
     generated = True
     lists_moves = True
     graded_by_rules = True
+    overlap = (
+        "these puzzles may include Tree of Thoughts' test set, ranks 901-1000 of its 24.csv; "
+        "to score on those, build with --data 24.csv, or --exclude a file of just those rows"
+    )
 
     max_number: int = CARDS  # of generated training puzzles; held-out ones are always classic
     whole_numbers: bool = False  # leave out steps to fractions and negative numbers

@@ -23,6 +23,7 @@ TESTS_HEADING = "\nIt must pass these tests:\n"
 class MBPP(CodeTask):
     name = "mbpp"
     instruction = f"Reply with the code in one {FENCE}python block."
+    overlap = "a few of MBPP's training tasks repeat test tasks; add --exclude with the test file"
 
     sanitized: bool = False  # the hub's subset that the authors checked and reworded
 
