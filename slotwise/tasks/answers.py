@@ -8,7 +8,7 @@ from slotwise.tasks.base import NO_ANSWER, Grade
 
 LONGEST_ANSWER = 1000  # characters
 
-_SPECIAL_TOKEN = re.compile(r"<\|\w{1,40}\|>")
+_SPECIAL_TOKEN = re.compile(r"<\|\w{1,40}\|>|</s>(?=\s*+\Z)")
 _BOX = re.compile(r"(?:boxed|\\fbox) ?\{|\\boxed +([^\s${]+)")
 _EMPTY_BOX = re.compile(r"\\boxed\{[ .]*+\}")
 _BETWEEN_BOXES = re.compile(
@@ -17,8 +17,21 @@ _BETWEEN_BOXES = re.compile(
 # Ways to announce a result, the most deliberate first. A numbered heading is not one.
 _ANNOUNCEMENTS = [
     re.compile(r"#### *+(?=-?\$?\d)(?!\d+[.)] +[^\W\d])"),
-    re.compile(r"(?i:\banswer\**(?: is\b| would be\b| ?:| ?=)|<answer>)(?:[\s:]|\*\*)*+|\nA: (?=\S++\s*+\Z)"),
+    re.compile(
+        r"(?i:(?<!find the )(?<!get the )\banswer(?: to (?:the|this) (?:question|problem))?[*\"]*+"
+        r"(?: is\b| (?:would|must|should) be\b| ?[:=]| - )|<answer>"
+        r"|(?m:^)[#* ]*+final answer[* \r]*+\n)(?:[\s:]|\*\*)*+|\nA: (?=\S++\s*+\Z)"
+    ),
 ]
+_SECOND_THOUGHT = re.compile(
+    r"</think>|\b(?:wait(?:[,.!]| no\b)|(?:hmm|no),? (?:wait|actually)|actually,|on second thought"
+    r"|correction:|try again|i made a mistake|that(?:'s| is| was) (?:wrong|incorrect|not right))",
+    re.IGNORECASE,
+)
+# A closing line that says nothing: a fence, a rule or a courtesy.
+_SIGN_OFF = re.compile(
+    r"[\s*`_-]*+(?:(?:(?:I )?hope (?:this|that|it)|(?:please )?let me know|feel free)\b\D*)?", re.IGNORECASE
+)
 # A line that stops inside a sum or a formula, or after a word that cannot end a sentence.
 _CUT_OFF = re.compile(
     r"(?:[-+*/=,:(]| [-+*/] [\d.]*\d|(?:<<|\\[(\[])(?:(?!>>|\\[)\]]).)*"
@@ -26,10 +39,30 @@ _CUT_OFF = re.compile(
 )
 _DECIMAL = r"(?:\d++(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)"
 _NUMBER = re.compile(rf"((?<![\w)])-)?\$?({_DECIMAL})(?:/({_DECIMAL}))?")
+# What makes a number only a part of the answer: more of a formula, or a rival.
+_GOES_ON = re.compile(
+    r" ?(?:\^(?!\{?\\circ)|\\(?:sqrt|pi)|(?:[+*\u00d7]|\\times|\\cdot) ?\d)|-\d| - [\d.]+\Z"
+    r"|(?:,? or|,) \$?-?[\d.]+\Z"
+)
+_OPENING_CLAUSE = re.compile(r"\A(?:(?:after|before|if|when|with|in|for|over|at|since) .*?, )", re.IGNORECASE)
 
 
 def without_special_tokens(output: str) -> str:
     return _SPECIAL_TOKEN.sub("", output)
+
+
+def second_thoughts(output: str) -> str:
+    """What follows the last place where an output corrects itself; empty if it never does."""
+    *earlier, rest = _SECOND_THOUGHT.split(output)
+    return rest if earlier else ""
+
+
+def standing(output: str) -> str:
+    """An output without the answers that it takes back."""
+    rest = second_thoughts(output)
+    if any(not re.match("[a-z]{2}", text) for text in announced(rest)):  # as opposed to "is in dollars"
+        return rest
+    return output.rpartition("</think>")[2].strip() or output
 
 
 def last_box(text: str) -> str | None:
@@ -66,13 +99,18 @@ def announced(output: str) -> Iterator[str]:
         for match in reversed(list(pattern.finditer(text))[-8:]):
             rest = text[match.end() : match.end() + LONGEST_ANSWER]
             rest = re.sub(r"\A(\\\[|\$\$)\s+", r"\1", rest)  # a displayed formula has a line of its own
-            if line := re.split(r"\n|</answer>", rest, maxsplit=1)[0].strip(" *\r"):
+            line = re.split(r"\n|</answer>", rest, maxsplit=1)[0]
+            line = re.sub(r"\A([^*]*[^*\s])\*\*(?=[ .,]|\Z)", r"\1", line)  # the end of bold type
+            if line := line.strip(" *\r"):
                 yield line
 
 
 def conclusion(output: str) -> str:
     """The last line of an output that announces nothing; empty if it was cut off in mid-sentence."""
-    text = re.sub(r"</\w+>", "", _EMPTY_BOX.sub("", without_special_tokens(output))).rstrip(" *\r\n")
+    lines = re.sub(r"</\w+>", "", _EMPTY_BOX.sub("", without_special_tokens(output))).split("\n")
+    while lines and _SIGN_OFF.fullmatch(lines[-1]):
+        lines.pop()
+    text = "\n".join(lines).rstrip(" *\r")
     line = text.rpartition("\n")[2].strip()
     if line in (r"\]", "$$"):  # the end of a formula that has lines of its own
         line = " ".join(text[text.rfind(line.replace("]", "["), 0, -2) :].split())
@@ -81,28 +119,48 @@ def conclusion(output: str) -> str:
 
 def final_number(output: str) -> str | None:
     """The number announced as the result, or else the last one of the conclusion."""
+    # "Answer:" at the head of several sentences opens the working.
+    output = re.sub(
+        r"\A\W*+Answer:[\s*]*+(?=[A-Z][^.\n]*+[.\n]\s*+(?!Expl|Check)[A-Z])", "", standing(output)
+    )
     for text in announced(output):
         # What follows the first sentence is comment, and what precedes its last equals sign is working.
-        sentence = re.split(r"\. | \((?![^()]*\)[^()=]*=)|\bbecause\b|\bsince\b", text, maxsplit=1)[0]
-        if numbers := _numbers(sentence.rpartition("=")[2]) or _numbers(text):
-            return numbers[0]
-    return next(reversed(_numbers(conclusion(output))), None)
+        clause = _OPENING_CLAUSE.sub("", text)
+        clause = re.split(r"\. | \((?![^()]*\)[^()=]*=)|\b(?:because|since)\b|, (?:as|which)\b", clause)[0]
+        for said in map(_plain, (clause.rpartition("=")[2], text)):
+            if match := _NUMBER.search(said):
+                return said.strip() if _GOES_ON.match(said.rstrip(". "), match.end()) else _numbers(said)[0]
+    line = conclusion(output)
+    bold = _numbers(" ".join(filter(_NUMBER.match, line.split("**")[1:-1:2])))
+    return next(reversed(bold if len(bold) == 1 and "=" not in line else _numbers(line)), None)
+
+
+def _plain(text: str) -> str:
+    text = re.sub(r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})", ",", text).replace("\\$", "$")
+    text = re.sub(r"\u2212|\u2013(?=\d)", "-", re.sub(r"(?<=\d)(?=\\[dt]?frac)", " ", text))
+    text = re.sub(r"\\[dt]?frac\{([\d.,]+)\}\{([\d.,]+)\}", r"\1/\2", text)
+    return re.sub(r"(?<![\d.,/])(\d+) +(\d+)/(\d+)", _improper, text)
+
+
+def _improper(mixed: re.Match[str]) -> str:
+    whole, top, bottom = map(int, mixed.groups())
+    return f"{whole * bottom + top}/{bottom}"
 
 
 def _numbers(text: str) -> list[str]:
-    text = re.sub(r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})", ",", text).replace("\\$", "$").replace("\u2212", "-")
-    text = re.sub(r"\\[dt]?frac\{([\d.,]+)\}\{([\d.,]+)\}", r"\1/\2", text)
-    return [
-        f"{sign}{top}/{bottom}".rstrip("/").replace(",", "") for sign, top, bottom in _NUMBER.findall(text)
-    ]
+    found = _NUMBER.findall(_plain(text))
+    return [f"{sign}{top}/{bottom}".rstrip("/").replace(",", "") for sign, top, bottom in found]
 
 
 def _value(number: str | None) -> Fraction | None:
-    top, _, bottom = (number or "0/0").partition("/")
+    if not number or not _NUMBER.fullmatch(number):
+        return None
+    top, _, bottom = number.partition("/")
     return Fraction(top) / divisor if (divisor := Fraction(bottom or 1)) else None
 
 
 def grade_number(reference: str, output: str) -> Grade:
     if (answer := final_number(output)) is None:
         return NO_ANSWER
-    return Grade(_value(answer) == _value(final_number(reference)), answer)
+    value = _value(answer)
+    return Grade(value is not None and value == _value(final_number(reference)), answer)

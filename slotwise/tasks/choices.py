@@ -6,10 +6,16 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 
 from slotwise.errors import InputError
-from slotwise.tasks.answers import announced, without_special_tokens
+from slotwise.tasks.answers import (
+    LONGEST_ANSWER,
+    announced,
+    second_thoughts,
+    standing,
+    without_special_tokens,
+)
 from slotwise.tasks.base import NO_ANSWER, Grade, Problem, Task, Thoughts, lettered
 
-_MARKUP = re.compile(r"\\(?:text|math)[a-z]*|\\[()\[\]]|[*_${}`\"]")
+_MARKUP = re.compile(r"\\(?:text|math)[a-z]*|\\[()\[\]]|[*_${}`\"\u2018\u2019\u201c\u201d]|(?<!\w)'|'(?!\w)")
 # A letter on its own. The article and the pronoun are told from it by the word that follows.
 _LETTER = re.compile(
     r"(?i:(?:the )?(?:option|choice|letter):? )?"
@@ -17,9 +23,14 @@ _LETTER = re.compile(
     r"|([A-Z])(?![\w']|-\w)(?!(?<=[AI]) (?!because|since|as\b|is\b|and\b|or\b)[a-z\d])"
     r"|([a-z])[.)]?\Z)"
 )
-_ANOTHER_LETTER = re.compile(r" ?(?:,|/|or|and) ?\(?[A-Z]\)?(?![\w']| [a-z])")
+_ANOTHER_LETTER = re.compile(r" ?(?:,|/|or(?: maybe| possibly)?|and) ?\(?[A-Z]\)?(?![\w']| [a-z])")
+# In "B is wrong" and "B cells", the letter only begins a sentence.
+_SUBJECT = re.compile(
+    r"[A-Z] (?!because|since)\w|(?:(?i:option|choice) [A-Z]|\([A-Z]\)) (?:is|was|does|can|would|has)\b"
+)
 _VERDICTS = re.compile(
-    r"(?:(?:correct|best|right) (?:option|choice) ?(?:is:?|:)|I (?:choose|pick))\s*+(?=(.{1,200}))"
+    r"(?:(?:[Cc]orrect|[Bb]est|[Rr]ight) (?:[Oo]ption|[Cc]hoice) ?(?:is:?|:)"
+    r"|I(?:'d|'ll| would| will)? (?:choose|pick|go with))\s*+(?=(.{1,200}))"
     r"|(?<!\w)\(?([A-Z])\)? is (?:the )?(?:correct|best|right)\b"
 )
 
@@ -39,14 +50,30 @@ class MultipleChoice(Task):
 
     def grade(self, problem: Problem, output: str) -> Grade:
         options, text = parse_statement(problem.statement)[1], without_special_tokens(output)
-        verdicts = ["".join(groups) for groups in _VERDICTS.findall(text.replace("*", ""))]
-        last_line = text.strip().rpartition("\n")[2]
-        if len(re.findall(r"^[ *(]*[A-Z][.):]", text, re.MULTILINE)) > 1:  # it goes through the options
-            last_line = ""
-        for said in (*announced(text), *reversed(verdicts[-8:]), last_line[:1000]):
+        kept = standing(text)
+        for said in (*_verdicts(second_thoughts(text)), *_verdicts(kept), *_bare(kept, options)):
             if letter := _named_option(said, options):
                 return Grade(letter == problem.reference, letter)
         return NO_ANSWER
+
+
+def _verdicts(text: str) -> list[str]:
+    return [*announced(text), *map("".join, reversed(_VERDICTS.findall(text.replace("*", ""))[-8:]))]
+
+
+def _bare(text: str, options: Sequence[str]) -> list[str]:
+    """Where an option may stand unannounced: on the last line, at its end, or on the first."""
+    lines = [line.strip(" *\r")[:LONGEST_ANSWER] for line in text.strip().split("\n")]
+    if len(re.findall(r"^[ *(]*[A-Z][.):]", text, re.MULTILINE)) > 1:  # it goes through the options
+        return [lines[-1]] if len(lines[-1].strip("().")) == 1 else []
+    closing = re.findall(
+        r"\A(?:So|Thus|Hence|Therefore)\b(?:,|.* is) \**(\([A-Z]\).*|[A-Z][.*]*)\Z", lines[-1]
+    )
+    return [
+        line
+        for line in (lines[-1], *closing, lines[0])
+        if not _SUBJECT.match(line) or _plain(line) in map(_plain, options)
+    ]
 
 
 def choice_problem(question: str, options: Sequence[str], right: int) -> Problem:
@@ -69,6 +96,9 @@ def _named_option(text: str, options: Sequence[str]) -> str | None:
     if (match := _LETTER.match(text)) and not _ANOTHER_LETTER.match(text, match.end()):
         letter, rest = match[match.lastindex or 0].upper(), text[match.end() :]
     spelt_out = [index for index, option in enumerate(options) if _plain(option) == _plain(text)]
+    if letter and not spelt_out:  # an option that begins like a letter, with more words after it
+        opening = [index for index, option in enumerate(options) if _plain(text).startswith(_plain(option))]
+        spelt_out = [index for index in opening if re.match(r"[A-Z]\. [a-z]", options[index])]
     if len(spelt_out) == 1 and rest.strip(". "):  # so that "E. coli" is not option E
         return ascii_uppercase[spelt_out[0]]
     return letter if letter and letter in ascii_uppercase[: len(options) or None] else None

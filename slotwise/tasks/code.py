@@ -18,13 +18,17 @@ LONGEST_OUTPUT = 100_000  # characters that are searched for code
 _PARSING = threading.Lock()  # graders run in threads, and warning filters are global
 # Markdown's fence, or the tags that Code Llama and MBPP's few-shot prompt put around code.
 _FENCE_LINE = re.compile(
-    r"(?<!`)`{3,}+ ?([\w+-]*+)(?=[ \t]*(?:$|</))|(?<!\S)\[(?:/?PYTHON|BEGIN|DONE)\](?!\S)", re.MULTILINE
+    r"(?:(?<!`)`{3,}+|^~{3,}+) ?([\w+-]*+)(?: \w++=\S++)?(?=[ \t]*(?:$|</))|^`{3,}+(?= [A-Z])"
+    r"|(?<!\S)\[(?:/?PYTHON|BEGIN|DONE)\](?!\S)",
+    re.MULTILINE,
 )
 _CODE_START = re.compile(
     r"^(?:(?:async )?def \w+ ?\(|class \w+ ?[:(]|import \w|from [\w.]+ import |@\w)", re.M
 )
 # A line at the margin that starts like a sentence, a list item or a closing tag.
-_PROSE = re.compile(r"(?:[A-Z][a-z']*[,!]? (?!in\b|is not\b|if\b)[\w`]|[A-Z][a-z]+:$|\*\*|[-*] |\d+\. |</)")
+_PROSE = re.compile(
+    r"(?:[A-Z][a-z']*[,!]? (?!in\b|is not\b|if\b)[\w`]|[A-Z][a-z]+:(?:$| \w+ \w)|\*\*|[-*] |\d+\. |</|`)"
+)
 
 
 @dataclass(frozen=True)
@@ -118,17 +122,19 @@ def _helpers(blocks: list[str], main: str) -> list[str]:
     for block in reversed(blocks):
         tree, lines = parse(block), block.split("\n")
         for node in reversed(tree.body[:100] if tree else []):
-            if (names := _names(node) - known) & mentioned:
+            if (names := _names(node) - known) & (mentioned | {"*"}):
                 first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
                 helpers.insert(0, source := "\n".join(lines[first - 1 : node.end_lineno]))
                 mentioned.update(re.findall(r"\w+", source))
-                known |= names
+                known |= names - {"*"}
     return helpers
 
 
 def _names(node: ast.stmt) -> set[str]:
     if isinstance(node, ast.Import | ast.ImportFrom):
         return {(alias.asname or alias.name).partition(".")[0] for alias in node.names}
+    if isinstance(node, ast.Assign) and not any(isinstance(part, ast.Call) for part in ast.walk(node)):
+        return {target.id for target in node.targets if isinstance(target, ast.Name)}  # a constant
     return {node.name} if isinstance(node, ast.FunctionDef | ast.ClassDef) else set()
 
 
@@ -138,14 +144,24 @@ def _blocks(text: str) -> list[str]:
     languages, pieces = rest[::2], rest[1::2]
     if not pieces or (not languages[0] and _is_code(before)):  # a completion, which may close a fence
         return [_without_prose(before)]
+    if len(pieces) % 2:
+        pieces[-1] = _without_stump(pieces[-1])
     fenced = zip(languages[::2], pieces[::2], strict=True)
     blocks = [piece for language, piece in fenced if (language or "py").lower().startswith("py")]
     # A block is indented as a whole inside a list. A bare body is indented again by its task.
     return [textwrap.dedent(block).strip("\n") for block in blocks]
 
 
+def _without_stump(code: str) -> str:
+    """A block that was never closed, without a last statement that the length limit cut in two."""
+    starts = [line.start() for line in re.finditer(r"^[^\s)\]}]", code, re.MULTILINE)]
+    whole = code[: starts[-1]] if starts else code
+    return whole if not parse(code) and defined_names(whole) and parse(whole) else code
+
+
 def _is_code(text: str) -> bool:
-    return bool(_CODE_START.search(text) or re.search(r"^[ \t]*+return\b", text, re.MULTILINE))
+    returns = re.search(r"^[ \t]*+return\b(?! the \w)", text, re.MULTILINE)
+    return bool(_CODE_START.search(text) or returns)
 
 
 def _without_prose(text: str) -> str:
@@ -156,6 +172,7 @@ def _without_prose(text: str) -> str:
     first = text.lstrip("\n")
     if first.lstrip(" ").startswith(("def ", "import ", "from ")) and first[:2] != "  ":
         text = first.lstrip(" ")
-    elif (_PROSE.match(first) or first.startswith("<")) and (start := _CODE_START.search(text)):
-        text = text[start.start() :]
+    elif _PROSE.match(first) or re.match(r"<|#+ .*+\s++[A-Z]\w*+ \w", first):
+        start = _CODE_START.search(text) or re.search(r"^[ \t]+\S", text, re.MULTILINE)
+        text = text[start.start() :] if start else text
     return "\n".join(itertools.takewhile(lambda line: not _PROSE.match(line), text.split("\n")))

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from slotwise.errors import InputError
 from slotwise.files import Row, stream_rows
-from slotwise.tasks.answers import without_special_tokens
+from slotwise.tasks.answers import second_thoughts, without_special_tokens
 from slotwise.tasks.base import NO, NO_ANSWER, YES, Grade, Problem, Split, Step, Task, Thoughts, split_of
 from slotwise.tasks.cells import cell, find_cell
 from slotwise.tasks.code import parse
@@ -179,7 +179,8 @@ class Game24(Task):
         moves = _written_moves(puzzle, lines)
         held = [puzzle, *(move.left for move in moves)]
         details = {"steps_valid": bool(moves) and all(map(Move.follows, moves, held))}
-        if expression := _final_expression(lines):
+        corrected = _final_expression(puzzle, _plain_lines(second_thoughts(output)))
+        if expression := corrected if _uses(puzzle, corrected) else _final_expression(puzzle, lines):
             return Grade(_evaluate(expression) == (TARGET, puzzle), expression, details)
         if not moves:
             return NO_ANSWER._replace(details=details)
@@ -223,8 +224,9 @@ def _apply(a: Number, sign: str, b: Number) -> Number | None:
 
 
 def _plain_lines(output: str) -> list[str]:
-    lines = []
-    for line in filter(str.strip, without_special_tokens(output).splitlines()):
+    lines, text = [], without_special_tokens(output)
+    text = re.sub(rf"(?m)^.{{{_LONGEST_LINE},}}", lambda long: long[0].replace(". ", ".\n"), text)
+    for line in filter(str.strip, text.splitlines()):
         line = re.sub(r"</answer>|\\boxed|\\text", "", line[-_LONGEST_LINE:].replace("<answer>", "Answer: "))
         for spelling, sign in _SIGNS.items():
             line = re.sub(spelling, sign, line)
@@ -249,11 +251,11 @@ def _written_moves(numbers: Numbers, lines: list[str]) -> list[Move]:
     return moves
 
 
-def _final_expression(lines: list[str]) -> str | None:
+def _final_expression(puzzle: Numbers, lines: list[str]) -> str | None:
     """The last one given as the answer, or else the last that no step follows."""
 
     def longest(line: str, fewest_numbers: int) -> str | None:
-        found = {text.strip(" !"): len(re.findall(r"\d+", text)) for text in _EXPRESSION.findall(line)}
+        found = {text.rstrip(" !-(*"): len(re.findall(r"\d+", text)) for text in _EXPRESSION.findall(line)}
         sums = [
             text
             for text, numbers in found.items()
@@ -261,10 +263,20 @@ def _final_expression(lines: list[str]) -> str | None:
         ]
         return max(sums, key=found.__getitem__, default=None)
 
-    announced = (longest(line, 2) for line in reversed(lines) if "answer" in line.casefold())
+    # A line that only talks about the answer may quote a part of it.
+    announced = (
+        longest(line, 2 if re.search(r"(?i)answer(?: is\b| ?[:=]| *[\d(])", line) else 4)
+        for line in reversed(lines)
+        if "answer" in line.casefold()
+    )
     closing = itertools.takewhile(lambda line: "(left" not in line.casefold(), reversed(lines))
-    unannounced = (longest(line, 4) for line in closing)
+    # A sum of other numbers may only be checking the one before it.
+    unannounced = sorted((longest(line, 4) for line in closing), key=lambda text: not _uses(puzzle, text))
     return next(filter(None, itertools.chain(announced, unannounced)), None)
+
+
+def _uses(puzzle: Numbers, expression: str | None) -> bool:
+    return tuple(sorted(map(int, re.findall(r"\d+", expression or "")))) == puzzle
 
 
 def _evaluate(expression: str) -> tuple[Number | None, Numbers] | None:

@@ -66,9 +66,10 @@ def _completed(stub: str, code: str) -> str:
     if _is_whole(stub, code):
         futures = re.findall(r"^from __future__ .*\n", code, re.MULTILINE)  # these must open a program
         return "".join(futures) + f"{stub}\n" + re.sub(r"(?m)^from __future__ .*\n", "", code)
-    # A body may have kept its indentation, lost that of its first line, or lost all of it.
+    # A body may have kept its indentation, lost that of its first line or all of it, or use another.
     body = code.strip("\n")
-    bodies = [body] if body[:1].isspace() else [textwrap.indent(body, "    "), f"    {body}"]
+    indented = textwrap.indent(textwrap.dedent(body), "    ")
+    bodies = [body, indented] if body[:1].isspace() else [indented, f"    {body}"]
     programs = [f"{stub}\n{body}" for body in bodies]
     return next(filter(parse, programs), programs[0])
 

@@ -7,12 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from slotwise.tasks.answers import announced, conclusion, last_box, without_special_tokens
+from slotwise.tasks.answers import announced, conclusion, last_box, standing, without_special_tokens
 from slotwise.tasks.base import NO_ANSWER, Grade
 
 _WORKER = [sys.executable, "-P", str(Path(__file__).with_name("maths_worker.py"))]
 _FORMULA = re.compile(r"(?<!\\)\$\$?((?:\\.|[^$\\])+)(?:\$|\Z)|\\\((.+?)\\\)|\\\[(.+?)(?:\\\]|\Z)")
 _NUMBER = re.compile(r"(?<![\w^])-?\d+(?:,\d{3})*(?:\.\d+)?(?:/\d+)?")
+_BETWEEN_FORMULAS = re.compile(r"(?:\$|\\\))(?:,|,? and|,? or) (?:\$|\\\()")
 _INTEGER = re.compile(r"0|-?[1-9]\d*")
 
 _idle: list[subprocess.Popen[str]] = []  # one is started for each thread that needs one at the same time
@@ -29,9 +30,11 @@ def grade_maths(reference: str, output: str) -> Grade:
 
 def final_formula(output: str) -> str | None:
     """The announced result, or else the last formula of the conclusion."""
+    output = standing(output)
     if box := last_box(without_special_tokens(output)):
-        return box.strip("$")
+        return re.sub(r"(?<=[\d}])\.\Z", "", box.strip("$"))
     if text := next(announced(output), None):
+        text = _BETWEEN_FORMULAS.sub(", ", text)  # formulas in a row are a list of answers
         # Without delimiters, a formula ends at the first full stop or word after it.
         return next(iter(_formulas(text)), re.split(r"\. |(?<=[\d})]),? [a-z]{3}", text)[0].rstrip(". "))
     line = conclusion(output)

@@ -21,6 +21,8 @@ USUAL_CLUES = {4: 6, 6: 14, 9: 36}
 FEWEST_CLUES = {4: 4, 6: 10, 9: 25}  # below these, random removal takes too long to leave one solution
 PROBLEMS: dict[Split, int] = {"train": 20_000, "validation": 500, "test": 500}
 
+_OTHER_HOUSE = re.compile(r"\b(?:col(?:umn)?|box|block) ?\d", re.IGNORECASE)  # listed when checking a grid
+
 
 @dataclass(frozen=True)
 class Sudoku(Task):
@@ -105,10 +107,20 @@ class Sudoku(Task):
 
 def _last_grid(output: str, size: int) -> Grid | None:
     """The last lines that hold nothing but a grid's rows, with any label, table rules and tags."""
-    text = re.sub(r"</?answer>|\\(?:hline|boxed)", "\n", without_special_tokens(output))
-    lines = (re.sub(r"[\s,|\[\]{}&\\*`]", "", line.rpartition(":")[2]) for line in text.splitlines())
-    digits = "".join(line for line in lines if re.fullmatch(rf"(?:[0-9]{{{size}}})+", line))[-(size**2) :]
-    return tuple(map(int, digits)) if len(digits) == size**2 else None
+    text = re.sub(r"</?answer>|\\(?:hline|boxed)|\\(?:begin|end)\{\w+\}(?:\{[|clr]*+\})?", "\n", output)
+    runs: list[list[str]] = [[]]  # of rows with no words between them
+    for line in without_special_tokens(text).splitlines():
+        label, _, row = line.replace(" is ", ":").rpartition(":")
+        row = re.sub(r"\A\s*+\d[.)] |[-\s,.|/\[\]{}&\\*`$\"'\u2500-\u257f]", "", row)
+        if re.search(r"[^\W\d]", row) or (label and not re.search(r"(?i)\br(?:ow)? ?\d", label)):
+            runs.append([])
+        if re.fullmatch(rf"(?:[0-9]{{{size}}})+", row) and not _OTHER_HOUSE.search(label):
+            runs[-1].append(row)
+    blocks = list(map("".join, runs))
+    # Without a grid in one piece, the rows may have been worked out one by one.
+    full = (block for block in reversed(blocks) if len(block) >= size**2 and "0" not in block[-(size**2) :])
+    digits = next(full, "".join(blocks))
+    return tuple(map(int, digits[-(size**2) :])) if len(digits) >= size**2 else None
 
 
 def _size(grid: Grid) -> int:

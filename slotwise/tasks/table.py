@@ -10,7 +10,7 @@ from typing import ClassVar, get_args
 
 from slotwise.errors import InputError, choose, unknown
 from slotwise.files import Row, read_yaml
-from slotwise.tasks.answers import announced, conclusion, grade_number
+from slotwise.tasks.answers import announced, conclusion, grade_number, standing
 from slotwise.tasks.base import NO_ANSWER, Grade, Problem, Split, Task, Thoughts, split_of
 from slotwise.tasks.cells import cell, find_cell, texts, value
 from slotwise.tasks.choices import MultipleChoice, choice_problem
@@ -70,6 +70,7 @@ class Table(Task):
         yield chain if chain and self.finished(problem.statement, chain) else (ending,)
 
     def grade(self, problem: Problem, output: str) -> Grade:
+        output = standing(output)
         if not (answer := next(announced(output), None) or conclusion(output)):
             return NO_ANSWER
         return Grade(
