@@ -121,8 +121,7 @@ def main(argv: list[str]) -> None:
 
     with journal_for(settings.output, {"task": task.name} | teacher.identity()) as journal:
         _draw(teacher, task, select(settings, task, left_out), seeds, journal)
-        again = select(settings, task, Counter(), warn=False)
-        write_rows(settings.output, counted(_graded(task, again, seeds, journal)))
+        write_rows(settings.output, counted(_graded(task, select(settings, task, Counter()), seeds, journal)))
     chains = ", ".join(f"{counts[kind]:,} {kind}" for kind in ("accepted", "wrong", "unfinished"))
     total = counts["problems"] * len(seeds)
     print(f"Wrote {total:,} chains ({counts['distinct']:,} distinct) to {settings.output}: {chains}")

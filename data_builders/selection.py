@@ -2,7 +2,6 @@
 
 import itertools
 import sqlite3
-import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -47,16 +46,14 @@ class Seen:
 
 
 def select(
-    settings: BuilderSettings,
-    task: Task,
-    left_out: Counter[str],
-    trained: Iterable[str] = (),
-    warn: bool = True,
+    settings: BuilderSettings, task: Task, left_out: Counter[str], trained: Iterable[str] = ()
 ) -> Iterator[Problem]:
     """The problems to build from. Each one that is passed over is counted in `left_out`, by its reason."""
     offered = task.problems(settings.split, settings.data)
     tests = task.held_out(settings.data, bool(settings.exclude)) if settings.split != "test" else ()
-    banned = dict.fromkeys(trained, "trained on") | {
+    banned = dict.fromkeys(trained, "trained on")
+    banned |= dict.fromkeys(task.reserved if settings.split != "test" else (), "in the test set")
+    banned |= {
         name: reason
         for reason, problems in (
             ("in the test set", tests),
@@ -65,8 +62,6 @@ def select(
         for problem in problems
         for name in (task.problem_id(problem.statement), *problem.aliases)
     }
-    if warn and task.overlap and settings.split == "train" and set(banned.values()) <= {"trained on"}:
-        print(f"Warning: {task.overlap}", file=sys.stderr)
 
     def allowed() -> Iterator[Problem]:
         with closing(Seen()) as seen:

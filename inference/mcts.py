@@ -33,13 +33,10 @@ Environment = Callable[[Any], Program[Sequence[Option]]]
 class Node:
     option: Option  # the edge into this node
     prior: float = 1.0
+    value: float = 0.0  # Q
     visits: int = 0
     total: float = 0.0
     children: list["Node"] = field(default_factory=list)
-
-    @property
-    def value(self) -> float:
-        return self.total / self.visits if self.visits else 0.0
 
 
 @dataclass(frozen=True)
@@ -50,6 +47,7 @@ class TreeSearch:
     rollout_temperature: float
     reward_weight: float
     terminal_value: TerminalValue = "zero"
+    unvisited_value: float = 0.0
 
     def search(self, state: Any, simulations: int) -> Program[Node]:
         """The root of the tree that these simulations grow from a state."""
@@ -68,6 +66,7 @@ class TreeSearch:
             for node in path:
                 node.visits += 1
                 node.total += value
+                node.value = node.total / node.visits
         return root
 
     def select(self, node: Node) -> Node:
@@ -77,7 +76,7 @@ class TreeSearch:
 
     def expand(self, node: Node) -> Program[None]:
         options = yield from self.options(node.option.state)
-        children = [Node(option, prior) for option, prior in zip(options, priors(options), strict=True)]
+        children = [Node(*edge, self.unvisited_value) for edge in zip(options, priors(options), strict=True)]
         # `max` returns the first of equals, so ties go to the higher prior and then the earlier slot.
         node.children = sorted(children, key=lambda child: -child.prior)
 

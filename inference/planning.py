@@ -184,6 +184,9 @@ class MCTS(GuidedMethod):
     terminal_value: TerminalValue = setting(
         "zero", "a terminal leaf's rollout: the paper's zero, or its own reward"
     )
+    unvisited_value: float = setting(
+        0.0, "Q of an untried slot; above the paper's 0, it is tried when the others fall below this"
+    )
     search_below: float | None = setting(
         None, "search only where the model is unsure: where the favoured slot's reward is below this"
     )
@@ -192,7 +195,7 @@ class MCTS(GuidedMethod):
         super().__post_init__()
         require_at_least(1, self, "simulations")
         require_at_least(0, self, "exploration")
-        require_probability(self, "reward_weight", "search_below")
+        require_probability(self, "reward_weight", "unvisited_value", "search_below")
         require_choice(self, "terminal_value", TerminalValue)
         if not self.rollout_temperature > 0:
             raise InputError(f"rollout_temperature must be above 0, not {self.rollout_temperature}")
@@ -213,6 +216,7 @@ class MCTS(GuidedMethod):
             self.rollout_temperature,
             self.reward_weight,
             self.terminal_value,
+            self.unvisited_value,
         )
         root = yield from tree.search(block.state, self.simulations)
         best, children = most_visited(root), sorted(root.children, key=lambda child: child.option.slot)

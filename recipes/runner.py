@@ -17,7 +17,7 @@ from slotwise.files import Row, read_json, read_yaml, write_json
 from slotwise.settings import as_flags
 
 SHIPPED = Path(__file__).resolve().parent
-STAGE_COMMANDS = {name: COMMANDS[name] for name in ("thoughts", "sft", "traces", "distill", "eval")}
+STAGE_COMMANDS = {name: COMMANDS[name] for name in ("thoughts", "sample", "sft", "traces", "distill", "eval")}
 PLACEHOLDER = "$output_dir"
 
 
@@ -65,6 +65,7 @@ def read_recipe(name: str) -> tuple[Path, list[Stage]]:
         defaults: dict[str, Row] = {
             "thoughts": {"output": f"{PLACEHOLDER}/{stage}.jsonl"},
             "sft": {"output_dir": f"{PLACEHOLDER}/{stage}"},
+            "sample": {"output": f"{PLACEHOLDER}/{stage}.jsonl"},
             "traces": {"output": f"{PLACEHOLDER}/{stage}.jsonl"},
             "distill": {"output_dir": f"{PLACEHOLDER}/{stage}"},
             "eval": {"output_dir": PLACEHOLDER, "name": stage},

@@ -17,6 +17,8 @@ from slotwise.train.objectives import Objective
 SHRINK = {
     "thoughts": {"limit": 6},
     "sft": {"max_steps": 2, "use_cpu": True},
+    "traces": {"limit": 3, "simulations": 4, "only_correct": False, "device": "cpu"},
+    "distill": {"num_train_epochs": 1, "device": "cpu"},
     "eval": {"limit": 2, "device": "cpu"},
 }
 
@@ -36,6 +38,8 @@ def test_shipped_recipe_runs_in_miniature_and_a_second_run_does_nothing(name, tm
     small = {
         stage.name: {"command": stage.command} | stage.settings | SHRINK[stage.command] for stage in stages
     }
+    for settings in small.values():
+        settings.update({"simulations": 4} if "simulations" in settings else {})
     recipe, folder = write_recipe(tmp_path / "small.yaml", small), tmp_path / "run folder"
 
     cli("run", recipe, "--output_dir", folder)

@@ -101,6 +101,19 @@ def test_value_of_a_terminal_leaf(terminal_value, value):
     assert (leaf.visits, leaf.value) == (3, pytest.approx(value))
 
 
+def test_unvisited_value_sends_the_search_elsewhere_only_when_a_slot_disappoints():
+    def tried(after_first, unvisited_value):
+        def reward(state, slot):
+            return after_first if state[:1] == (0,) else 0.99 - slot / 100
+
+        tree = dataclasses.replace(search(reward, range(3), 0.01), unvisited_value=unvisited_value)
+        return [
+            child.option.slot for child in finish(tree.search((), simulations=2)).children if child.visits
+        ]
+
+    assert (tried(0.99, 0.9), tried(0.5, 0.9), tried(0.5, 0)) == ([0], [0, 1], [0])
+
+
 def test_ties_go_to_the_earlier_slot():
     assert (
         most_visited(finish(search(lambda state, slot: 0.5, range(3), 1000).search((), simulations=3))).slot

@@ -1,8 +1,11 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 
 from slotwise.train.batching import Batcher, LengthGroups
+from slotwise.train.doubt import Doubt
 from slotwise.train.muon import Muon
 from slotwise.train.objectives import OBJECTIVES, UNSCORED, Batch, NextToken, Noised, ReFusion
 from slotwise.train.records import Example
@@ -99,3 +102,39 @@ def test_muon_takes_torchs_step_on_matrices_and_adamws_elsewhere(evaluator):
 
     assert watched[0].detach() == pytest.approx(matrix.detach(), abs=2e-3)  # steps are about 2e-2
     torch.testing.assert_close(watched[1], norm)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_doubt_shows_a_near_swap_and_smooths_what_can_see_it(causal):
+    objective, target, doubted = (ReFusion(0, [4]) if causal else OBJECTIVES["llada"](0)), np.arange(1, 17), 0
+    for seed in range(300):
+        rng = np.random.default_rng(seed)
+        clean = objective.noise(target, rng)
+        noised = Doubt(0.5, 0.25, mask_id=0, causal=causal)(clean, target, rng)
+        changed = np.flatnonzero(noised.tokens != clean.tokens)
+        assert np.array_equal(noised.labels, clean.labels)
+        assert np.array_equal(noised.tokens == 0, clean.tokens == 0)
+        assert (noised.smoothing is None) == (len(changed) == 0)
+        if len(changed):
+            doubted += 1
+            assert len(changed) <= 2
+            assert abs(noised.tokens - clean.tokens).max() <= 3
+            blind = changed[0] if causal else 0
+            assert noised.smoothing.tolist() == [0] * blind + [0.25] * (16 - blind)
+    assert 100 < doubted < 165
+
+
+def test_doubt_is_label_smoothing_on_its_own_records(model):
+    plain = batcher(model)
+    batch = dataclasses.replace(plain, doubt=Doubt(1, 0.3, model.mask_id, causal=False))(
+        EXAMPLES[3:], epoch=1
+    )
+    scored = batch.labels != UNSCORED
+    logits = model.logits(batch.tokens, position_ids=batch.positions)[scored]
+    errors = torch.nn.functional.cross_entropy(
+        logits, batch.labels[scored], label_smoothing=0.3, reduction="none"
+    )
+    weights = plain.objective.weights(batch, plain.objective.counts(batch).clamp(min=1)).expand_as(scored)
+    assert plain.objective.loss(model, batch).item() == pytest.approx(
+        (errors * weights[scored]).sum().item(), rel=1e-4
+    )

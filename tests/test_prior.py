@@ -4,13 +4,11 @@ import dataclasses
 import json
 import math
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
-from conftest import PROMPTS, ROOT, cli, edit_json, read_jsonl, write_jsonl
+from conftest import PROMPTS, cli, edit_json, on_two_processes, read_jsonl, write_jsonl
 from safetensors.torch import load_file
 
 import slotwise
@@ -38,9 +36,14 @@ def distilled(request, checkpoints, tmp_path_factory):
     """A prior, on top of an adapter, from traces whose visits are rewritten to favour the last slot."""
     folder, base = tmp_path_factory.mktemp("distilled"), checkpoints[request.param]
     cli(*traces_flags(base, folder / "traces.jsonl", adapter=base / "adapter"))
-    rows = [row | {"visits": [1] * (len(row["slots"]) - 1) + [20]} for row in read_jsonl(folder / "traces.jsonl")]
+    rows = [
+        row | {"visits": [1] * (len(row["slots"]) - 1) + [20]} for row in read_jsonl(folder / "traces.jsonl")
+    ]
     settings = {"dataset_name": write_jsonl(folder / "last.jsonl", rows), "output_dir": folder / "prior"}
-    cli("distill", *as_flags(settings | {"per_device_train_batch_size": 8, "eval_fraction": 0.25, "device": "cpu"}))
+    cli(
+        "distill",
+        *as_flags(settings | {"per_device_train_batch_size": 8, "eval_fraction": 0.25, "device": "cpu"}),
+    )
     return slotwise.load(base, base / "adapter", device="cpu"), folder
 
 
@@ -53,7 +56,9 @@ def test_traces_hold_the_decisions_of_the_search(distilled):
     results = generate(model, problems, method, task="game24")
 
     searched = [decision for result in results for decision in result.decisions if decision.visits]
-    assert [(r["slots"], r["visits"], r["choice"]) for r in rows] == [(d.slots, d.visits, *d.filled) for d in searched]
+    assert [(r["slots"], r["visits"], r["choice"]) for r in rows] == [
+        (d.slots, d.visits, *d.filled) for d in searched
+    ]
     for row in rows:
         assert (sum(row["visits"]), row["correct"]) == (12, False)
         assert row["visits"][row["slots"].index(row["choice"])] == max(row["visits"])
@@ -65,12 +70,17 @@ def test_distilled_prior_learns_the_visits_and_is_measured_beside_the_papers(dis
     model, folder = distilled
     fit = json.loads((folder / "prior" / "fit.json").read_text())
     assert fit["distilled"]["divergence"] < fit["confidence"]["divergence"] / 3
-    assert fit["distilled"]["agreement"] > 0.85 > fit["confidence"]["agreement"]
+    assert fit["distilled"]["agreement"] > fit["confidence"]["agreement"] + 0.3
 
     _, traces = read_traces(folder / "last.jsonl")
     _, held_out = hold_out(traces, 0.25)
-    assert (fit["validation_decisions"], fit["training_decisions"]) == (len(held_out), len(traces) - len(held_out))
-    assert fit["confidence"]["divergence"] == pytest.approx(np.mean([t.divergence for t in held_out]), rel=1e-3)
+    assert (fit["validation_decisions"], fit["training_decisions"]) == (
+        len(held_out),
+        len(traces) - len(held_out),
+    )
+    assert fit["confidence"]["divergence"] == pytest.approx(
+        np.mean([t.divergence for t in held_out]), rel=1e-3
+    )
 
     problems = ["1 2 3 4", "5 5 6 6", "2 7 9 13", "1 1 8 8"]
     for method in (Prior, MCTS):
@@ -110,7 +120,9 @@ def test_training_sees_the_features_that_inference_does(distilled, monkeypatch, 
 def test_untrained_prior_without_look_ahead_is_confidence_at_its_cost(distilled, tmp_path):
     model, folder = distilled
     SlotPrior(dataclasses.replace(SlotPrior.load(folder / "prior").card, look_ahead=False)).save(tmp_path)
-    plain, guided = (generate(model, PROMPTS, m) for m in (Confidence(**SLOTS), Prior(**SLOTS, prior=tmp_path)))
+    plain, guided = (
+        generate(model, PROMPTS, m) for m in (Confidence(**SLOTS), Prior(**SLOTS, prior=tmp_path))
+    )
     assert [(r.token_ids, r.slot_order) for r in guided] == [(r.token_ids, r.slot_order) for r in plain]
     if model.card.attention == "full":
         assert [r.forward_tokens for r in guided] == [r.forward_tokens for r in plain]
@@ -123,12 +135,18 @@ def test_prior_for_another_model_or_slot_size_is_refused(distilled, checkpoints,
     for wrong, method, message in [
         (model, MCTS(prior=prior, slot_size=3), "fitted for slot_size 2, not 3"),
         (slotwise.load(checkpoints[other]), Prior(prior=prior, **SLOTS), f"family {family}, not {other}"),
-        (slotwise.load(checkpoints[family]), Prior(prior=prior, **SLOTS), "other weights: .* with the adapter"),
+        (
+            slotwise.load(checkpoints[family]),
+            Prior(prior=prior, **SLOTS),
+            "other weights: .* with the adapter",
+        ),
         (model, Prior(prior=tmp_path), "is not a prior"),
     ]:
         with pytest.raises(InputError, match=message):
             generate(wrong, [5], method)
-    rounded = slotwise.load(checkpoints[family], checkpoints[family] / "adapter", dtype="bfloat16", device="cpu")
+    rounded = slotwise.load(
+        checkpoints[family], checkpoints[family] / "adapter", dtype="bfloat16", device="cpu"
+    )
     assert generate(rounded, [5], Prior(prior=prior, **SLOTS))[0].slot_order
 
     shutil.copytree(prior, tmp_path / "copy")
@@ -189,7 +207,11 @@ def test_killed_traces_resume_to_the_same_rows(checkpoints, tmp_path, monkeypatc
 
 def test_traces_say_when_there_is_nothing_to_distil(checkpoints, tmp_path, capsys):
     for c in (1000, 0.2):
-        cli(*traces_flags(checkpoints["llada"], tmp_path / f"{c}.jsonl", limit=2, simulations=99, exploration=c))
+        cli(
+            *traces_flags(
+                checkpoints["llada"], tmp_path / f"{c}.jsonl", limit=2, simulations=99, exploration=c
+            )
+        )
         assert ("little to distil" in capsys.readouterr().out) == (c == 1000)
 
 
@@ -205,6 +227,16 @@ def test_traces_leave_out_trained_problems_and_on_request_wrong_answers(scratch_
     assert traced("b.jsonl", keep_trained_problems=True, only_correct=True) == {("3 3 8 8", True)}
     with pytest.raises(InputError, match="no answer was accepted"):
         traced("c.jsonl", only_correct=True)
+
+
+def test_distill_on_two_processes_gives_the_prior_of_one(checkpoints, tmp_path):
+    cli(*traces_flags(checkpoints["dream"], tmp_path / "traces.jsonl", limit=5))
+    flags = ["--dataset_name", tmp_path / "traces.jsonl", "--num_train_epochs", 3, "--device", "cpu"]
+    cli("distill", *flags, "--output_dir", tmp_path / "one")
+    on_two_processes("distill.py", *flags, "--output_dir", tmp_path / "two")
+    one, two = (load_file(tmp_path / name / "prior.safetensors") for name in ("one", "two"))
+    torch.testing.assert_close(two, one, atol=2e-3, rtol=1e-3)
+    assert one["centre"].any()
 
 
 def test_distill_refuses_what_it_cannot_use(distilled, records, tmp_path):

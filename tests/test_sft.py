@@ -1,13 +1,11 @@
 import json
-import os
 import shutil
-import socket
 import subprocess
 import sys
 
 import pytest
 import torch
-from conftest import ROOT, cli, read_jsonl, write_jsonl
+from conftest import ROOT, cli, on_two_processes, read_jsonl, write_jsonl
 from safetensors.torch import load_file
 
 import slotwise
@@ -103,17 +101,7 @@ def test_accumulation_and_checkpointing_give_the_update_of_one_batch(sft, checkp
 
 
 def test_script_on_two_processes_gives_the_update_of_one(sft, flags, checkpoints, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
-    argv = flags(checkpoints["dream"], "two", per_device_train_batch_size=4, **SGD)
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    subprocess.run(
-        [*launch, f"--master_port={port}", ROOT / "train" / "sft.py", *argv],
-        check=True,
-        env=environment,
-        timeout=300,
-    )
+    on_two_processes("sft.py", *flags(checkpoints["dream"], "two", per_device_train_batch_size=4, **SGD))
     one = sft(checkpoints["dream"], per_device_train_batch_size=8, **SGD)
     torch.testing.assert_close(weights(tmp_path / "two"), weights(one))
 

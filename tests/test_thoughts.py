@@ -31,6 +31,21 @@ def test_game24_chains_of_records_end_in_solutions(build):
     assert len({row["problem_id"] for row in rows}) == 10
 
 
+def test_published_test_problems_reach_no_records_though_nothing_names_them(build, tmp_path):
+    puzzles = [{"Puzzles": puzzle} for puzzle in ("10 6 5 4", "4 9 10 13", "1 2 3 4")]  # ranks 901 and 1000
+    rows = build("game24", "--data", write_jsonl(tmp_path / "in.jsonl", puzzles))
+    assert {row["problem"] for row in rows} == {"1 2 3 4"}
+    tasks = [MBPP_ROW | {"task_id": number, "text": f"Task {number}."} for number in (602, 603)]
+    rows = build("mbpp", "--data", write_jsonl(tmp_path / "in.jsonl", tasks))
+    assert {row["problem"][:8] for row in rows} == {"Task 603"}
+
+
+def test_reserved_puzzles_are_tree_of_thoughts_test_set():
+    task = get_task("game24")
+    published = task.problems("test", shared_data("game24/24.csv"))
+    assert {task.problem_id(problem.statement) for problem in published} == task.reserved
+
+
 def test_other_kinds_of_record(build):
     assert len(build("game24", "--limit", 2, "--any_move")) > len(build("game24", "--limit", 2))
     verdicts = build("game24", "--limit", 2, "--unit", "verdict")
@@ -164,16 +179,6 @@ def test_mbpp_is_matched_by_description_and_by_number(build, tmp_path, capsys):
     records = build("mbpp", "--data", write_jsonl(tmp_path / "in.jsonl", rows), "--exclude", reworded)
     assert {row["problem"].partition("\n")[0] for row in records} == {"Task 702."}
     assert "left out: 1 in the test set, 1 excluded" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("name", ["game24", "mbpp"])
-def test_a_build_warns_of_test_problems_that_it_cannot_know(build, tmp_path, capsys, name):
-    flags = ["--data", write_jsonl(tmp_path / "in.jsonl", [MBPP_ROW])] if name == "mbpp" else ["--limit", 1]
-    build(name, *flags)
-    assert re.search("Warning: .*--exclude", capsys.readouterr().err)
-    test = {"Puzzles": "3 3 8 8"} | MBPP_ROW | {"task_id": 11, "text": "Another."}
-    build(name, *flags, "--exclude", write_jsonl(tmp_path / "test.jsonl", [test]))
-    assert "Warning" not in capsys.readouterr().err
 
 
 def test_gpqa_from_a_file_needs_diamond_excluded(build, tmp_path):

@@ -60,8 +60,8 @@ class Task:
     max_thoughts: ClassVar[int] = 16
     files: ClassVar[Mapping[str, Path]] = {}  # that its own problems come from, by split
     has_solutions: ClassVar[bool] = True  # without a teacher
-    overlap: ClassVar[str] = ""  # a builder's warning when it knows no test problem to leave out
     generated: ClassVar[bool] = False  # whether it makes its own problems, in splits that cannot overlap
+    reserved: ClassVar[frozenset[str]] = frozenset()  # ids and aliases of problems that are never trained on
     lists_moves: ClassVar[bool] = False  # whether `moves` works
     graded_by_rules: ClassVar[bool] = False  # whether `grade` works without a reference
 

@@ -21,6 +21,7 @@ from slotwise.tasks.answers import second_thoughts, without_special_tokens
 from slotwise.tasks.base import NO, NO_ANSWER, YES, Grade, Problem, Split, Step, Task, Thoughts, split_of
 from slotwise.tasks.cells import cell, find_cell
 from slotwise.tasks.code import parse
+from slotwise.tasks.reserved import GAME24
 
 Number = int | Fraction  # whole values are ints, which are many times faster
 Numbers = tuple[Number, ...]  # ascending
@@ -91,10 +92,7 @@ class Game24(Task):
     generated = True
     lists_moves = True
     graded_by_rules = True
-    overlap = (
-        "these puzzles may include Tree of Thoughts' test set, ranks 901-1000 of its 24.csv; "
-        "to score on those, build with --data 24.csv, or --exclude a file of just those rows"
-    )
+    reserved = GAME24
 
     max_number: int = CARDS  # of generated training puzzles; held-out ones are always classic
     whole_numbers: bool = False  # leave out steps to fractions and negative numbers

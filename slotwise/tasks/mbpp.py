@@ -8,6 +8,7 @@ from slotwise.files import Row
 from slotwise.tasks.base import NO_ANSWER, Grade, Problem, Split, Task
 from slotwise.tasks.cells import cell, find_cell, find_value, texts, value
 from slotwise.tasks.code import FENCE, CodeTask, find_code, parse
+from slotwise.tasks.reserved import MBPP_REPEATS
 
 HUB_ID = "google-research-datasets/mbpp"
 TASK_IDS = {
@@ -22,8 +23,8 @@ TESTS_HEADING = "\nIt must pass these tests:\n"
 @dataclass(frozen=True)
 class MBPP(CodeTask):
     name = "mbpp"
+    reserved = MBPP_REPEATS
     instruction = f"Reply with the code in one {FENCE}python block."
-    overlap = "a few of MBPP's training tasks repeat test tasks; add --exclude with the test file"
 
     sanitized: bool = False  # the hub's subset that the authors checked and reworded
 
