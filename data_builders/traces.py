@@ -1,8 +1,8 @@
 """`slotwise traces`: run MCTS on a task's problems and record each decision, for `slotwise distill`."""
 
 import itertools
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from slotwise.data_builders.selection import BuilderSettings, describe, select
 from slotwise.errors import InputError, run_command
-from slotwise.files import Row, write_rows
+from slotwise.files import Row, digest, write_rows
 from slotwise.inference.decisions import entropy
 from slotwise.inference.generation import stream
 from slotwise.inference.mcts import TerminalValue
@@ -24,7 +24,7 @@ from slotwise.settings import parse, required, setting
 from slotwise.tasks import Problem, Task
 
 _CHUNK = 1024  # problems in memory at once
-_LITTLE_DIVERGENCE = 0.01  # nats
+_LITTLE_DIVERGENCE = 0.002  # nats
 
 
 @dataclass(kw_only=True)
@@ -59,26 +59,28 @@ def main(argv: list[str]) -> None:
     settings, loading, method = read_settings(argv)
     task = settings.open_task()
     task.check_grader()
+    method.check_files()
     decisive = {"task": task.name, "task_kwargs": settings.task_kwargs} | asdict(method)
     decisive |= {name: getattr(loading, name) for name in ("model_name_or_path", "adapter", "model_revision")}
     left_out: Counter[str] = Counter()
-    totals: dict[str, float] = Counter()  # type: ignore[assignment]
+    totals: dict[str, float] = defaultdict(int)
 
     with journal_for(settings.output, decisive) as journal:
         model = loading.load_model()
         trained = () if settings.keep_trained_problems else model.card.trained_problems
-        problems, searched = select(settings, task, left_out, trained), []
+        problems = select(settings, task, left_out, trained)
         with tqdm(desc="traces", total=settings.limit, unit=" problems") as progress:
-            while chunk := list(itertools.islice(problems, _CHUNK)):
-                for _ in _search(model, method, loading, task, chunk, journal):
-                    progress.update()
-                searched += [task.problem_id(problem.statement) for problem in chunk]
-        if not searched:
+            keys = []
+            for key in _search(model, method, loading, task, problems, journal):
+                keys.append(key)
+                progress.update()
+        if not keys:
             hint = "; give other problems, or --keep_trained_problems" if trained else ""
             raise InputError(f"no problems to search; left out: {describe(left_out)}{hint}")
+        searches = (journal[key] for _, key in sorted(keys))
         source = _source(model, method, loading)
-        write_rows(settings.output, _rows(journal, searched, source, settings.only_correct, totals))
-    print(_summary(totals, len(searched), settings.output))
+        write_rows(settings.output, _rows(searches, source, settings.only_correct, totals))
+    print(_summary(totals, len(keys), settings.output))
     print(f"Problems left out: {describe(left_out)}")
 
 
@@ -87,25 +89,28 @@ def _search(
     method: MCTS,
     loading: LoadSettings,
     task: Task,
-    problems: Sequence[Problem],
+    problems: Iterator[Problem],
     journal: Journal,
-) -> Iterator[None]:
-    """Put each problem in the journal, and yield once for each."""
-    missing = [problem for problem in problems if task.problem_id(problem.statement) not in journal]
-    yield from itertools.repeat(None, len(problems) - len(missing))
-    statements = [problem.statement for problem in missing]
-    for index, result in stream(
-        model, statements, method, task, None, loading.batch_size, loading.batch_tokens
-    ):
-        problem_id, correct = (
-            task.problem_id(statements[index]),
-            task.grade(missing[index], result.text or "").correct,
-        )
-        journal[problem_id] = (
-            correct,
-            list(traces_of(result.decisions, problem_id, statements[index], correct)),
-        )
-        yield
+) -> Iterator[tuple[int, str]]:
+    """Each problem's number and its key in the journal, once its verdict and traces are there."""
+    numbered, weights = enumerate(problems), digest(str(model.signature))  # a model may be retrained in place
+    while chunk := list(itertools.islice(numbered, _CHUNK)):
+        missing = []
+        for number, problem in chunk:
+            if (key := f"{weights} {task.problem_id(problem.statement)}") in journal:
+                yield number, key
+            else:
+                missing.append((number, key, problem))
+        statements = [problem.statement for *_, problem in missing]
+        results = stream(model, statements, method, task, None, loading.batch_size, loading.batch_tokens)
+        for index, result in results:
+            number, key, problem = missing[index]
+            correct = task.grade(problem, result.text or "").correct
+            traces = traces_of(
+                result.decisions, task.problem_id(problem.statement), problem.statement, correct
+            )
+            journal[key] = correct, list(traces)
+            yield number, key
 
 
 def _source(model: Model, method: MCTS, loading: LoadSettings) -> Source:
@@ -116,10 +121,9 @@ def _source(model: Model, method: MCTS, loading: LoadSettings) -> Source:
 
 
 def _rows(
-    journal: Journal, problem_ids: Sequence[str], source: Source, only_correct: bool, totals: dict[str, float]
+    searches: Iterable[tuple[bool, list]], source: Source, only_correct: bool, totals: dict[str, float]
 ) -> Iterator[Row]:
-    for problem_id in problem_ids:
-        correct, traces = journal[problem_id]
+    for correct, traces in searches:
         totals["correct"] += correct
         for trace in itertools.starmap(Trace, traces if correct or not only_correct else ()):
             totals["decisions"] += 1

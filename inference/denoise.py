@@ -128,7 +128,7 @@ class Denoise(SamplingMethod):
             return math.ceil(round(masks * share, 9)), masks
         if self.threshold is None:
             return int(masks * share), masks
-        return 1, allowance if self.steps and not self.cache else masks  # as in Fast-dLLM
+        return 1, max(1, allowance) if self.steps and not self.cache else masks  # as in Fast-dLLM
 
     def _sampled(self, query: Query, sampling: Sampling, prompt_length: int, rng: Random) -> Query:
         row = query.row

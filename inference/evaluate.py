@@ -51,14 +51,15 @@ def main(argv: list[str]) -> None:
         )
     task = settings.open_task()
     task.check_grader()
+    method.check_files()
     offered = list(task.problems(settings.split, settings.data))
     if not offered:
         raise InputError(f"{task.name} has no {settings.split} problems with these settings")
     settings.output_dir.mkdir(parents=True, exist_ok=True)
 
-    trained = set(method.trained_problems())
     model, evaluator = shared.load_models()
-    trained.update(model.card.trained_problems, evaluator.card.trained_problems if evaluator else ())
+    trained = {*model.card.trained_problems, *method.trained_problems()}
+    trained.update(evaluator.card.trained_problems if evaluator else ())
     unseen = offered if settings.keep_trained_problems else _unseen(task, offered, trained)
     problems = unseen[: settings.limit]
     statements = [problem.statement for problem in problems]

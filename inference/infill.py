@@ -72,10 +72,8 @@ class Infill(SamplingMethod):
     ) -> Program[tuple[list[Cells], Prefix]]:
         """The first one or more of the drafted slots, finished, and the prefix that holds them."""
         passed, memory = yield from self._verify(canvas, drafts, known)
-        whole = len(
-            list(itertools.takewhile(lambda pair: _ends(canvas, *pair), zip(passed, drafts, strict=True)))
-        )
-        if whole:
+        ended = [_ends(canvas, own, draft) for own, draft in zip(passed, drafts, strict=True)]
+        if whole := [*ended, False].index(False):
             filled = _until_stop(canvas, passed[:whole])
             return filled, Prefix(memory[: sum(map(len, filled))], known)
 

@@ -70,6 +70,9 @@ class Method(ABC):
     def __post_init__(self) -> None:
         require_at_least(1, self, "max_new_tokens", "max_thoughts")
 
+    def check_files(self) -> None:  # noqa: B027
+        """Refuse unusable files of the method's own, before any model is loaded."""
+
     def check(self, model: Model, evaluator: Model | None) -> None:
         """Refuse models that this method cannot use."""
         if self.needs_diffusion and not model.family.diffusion:

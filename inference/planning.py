@@ -143,10 +143,15 @@ class GuidedMethod(SlotMethod):
     def trained_problems(self) -> list[str]:
         return self.network.card.trained_problems if self.network else []
 
+    def check_files(self) -> None:
+        if self.network and (fitted := self.network.card.slot_size) != self.slot_size:
+            raise InputError(f"the prior was fitted for slot_size {fitted}, not {self.slot_size}")
+
     def check(self, model: Model, evaluator: Model | None) -> None:
         super().check(model, evaluator)
+        self.check_files()
         if self.network:
-            self.network.check(model, self.slot_size)
+            self.network.check(model)
 
     def new_block(self, *block: Any) -> Block:
         if self.network is None:

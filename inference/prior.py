@@ -64,12 +64,11 @@ class SlotPrior(nn.Module):
         inputs, rewards = (torch.from_numpy(array)[None] for array in features)
         return self(inputs, rewards)[0].exp().tolist()
 
-    def check(self, model: Model, slot_size: int) -> None:
+    def check(self, model: Model) -> None:
         card = self.card
         for name, own, given in (
             ("family", card.family, model.card.family),
             ("attention", card.attention, model.card.attention),
-            ("slot_size", card.slot_size, slot_size),
         ):
             if own != given:
                 raise InputError(f"the prior was fitted for {name} {own}, not {given}")

@@ -21,7 +21,7 @@ def main(argv: list[str]) -> None:
     settings, shared, method, problem = parse_with_method("solve", SolveSettings, argv, "PROBLEM")
     task = load_task(settings.task)
     task.normalise(problem)  # fail before the weights load
-    method.trained_problems()  # and on a prior that cannot be read
+    method.check_files()
     model, evaluator = shared.load_models()
     task = task if settings.task else get_task(model.card.task)
     templates = None if settings.template is None else [settings.template]

@@ -55,6 +55,8 @@ class ViewedBlock(Block):
         return [option._replace(prior=prior) for option, prior in zip(options, priors, strict=True)]
 
     def _draft(self, state: State, slots: Sequence[int]) -> Program[list[Prediction]]:
+        if not slots:
+            return []
         view, prefix = (yield from self._view(state)), self._prefix(state)
         return [Prediction(view.tokens[slot], view.confidences[slot], prefix) for slot in slots]
 

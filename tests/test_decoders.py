@@ -86,6 +86,15 @@ def test_dreams_schedule_measures_confidence_after_top_k(dream):
     assert tempered.forward_tokens == 9 < plain.forward_tokens
 
 
+def test_dreams_threshold_keeps_to_the_pace_that_steps_set(dream):
+    def passes(steps):
+        return len(
+            scripted(Denoise(schedule="dream", threshold=0.5, steps=steps), dream, [(10, 0.9)] * 12)[1]
+        )
+
+    assert [passes(steps) for steps in (None, 3, 48)] == [1, 3, 12]
+
+
 def first_kept(method, model, script, seed):
     _, passes = scripted(method, model, script, seed)
     return set(passes[0]) - set([*passes, []][1])

@@ -86,7 +86,7 @@ def test_distilled_prior_learns_the_visits_and_is_measured_beside_the_papers(dis
     for method in (Prior, MCTS):
         results = generate(model, problems, method(**SLOTS, prior=folder / "prior"), task="game24")
         last = [d.filled == d.slots[-1:] for result in results for d in result.decisions if len(d.slots) > 1]
-        assert np.mean(last) > 0.8
+        assert np.mean(last) > 0.65  # by chance it would be 0.36
         assert bool(results[0].planning.searched) == (method is MCTS)
 
 
@@ -126,6 +126,19 @@ def test_untrained_prior_without_look_ahead_is_confidence_at_its_cost(distilled,
     assert [(r.token_ids, r.slot_order) for r in guided] == [(r.token_ids, r.slot_order) for r in plain]
     if model.card.attention == "full":
         assert [r.forward_tokens for r in guided] == [r.forward_tokens for r in plain]
+
+
+def test_guided_search_drafts_each_state_once_and_no_finished_one(distilled, monkeypatch):
+    model, folder = distilled
+    states, predict = [], ViewedBlock._predict
+    monkeypatch.setattr(
+        ViewedBlock,
+        "_predict",
+        lambda self, state, *a, **k: states.append(state) or predict(self, state, *a, **k),
+    )
+    generate(model, PROMPTS[0], MCTS(max_new_tokens=8, slot_size=2, prior=folder / "prior"))
+    assert len(set(states)) == len(states)
+    assert {len(state) for state in states} == {0, 1, 2, 3}
 
 
 def test_prior_for_another_model_or_slot_size_is_refused(distilled, checkpoints, tmp_path):

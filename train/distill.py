@@ -84,7 +84,9 @@ def main(argv: list[str]) -> None:
             tqdm(found, "reading states", len(own), disable=not processes.is_main_process or None)
         )
     features = gather_object([by_index[index] for index in range(len(own))])
-    if processes.is_main_process:
+    is_main = processes.is_main_process
+    processes.destroy_process_group()  # or the others would time out waiting for a long fit
+    if is_main:
         examples = list(map(_example, features, training + validation))
         card = PriorCard(
             model.card.family,
@@ -99,8 +101,6 @@ def main(argv: list[str]) -> None:
             sorted({trace.problem_id for trace in traces}),
         )
         _fit_and_save(card, examples[: len(training)], examples[len(training) :], settings)
-    processes.wait_for_everyone()
-    processes.destroy_process_group()
 
 
 def _load(loading: LoadSettings, source: Source, processes: PartialState) -> Model:
