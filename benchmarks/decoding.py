@@ -56,7 +56,7 @@ def search_memory() -> None:
     model = random_model("refusion", SMALL)
     for slots in (8, 32):
         method = MCTS(
-            max_new_tokens=32 * slots, slot_size=32, slots_per_block=slots, simulations=2, token_threshold=0
+            max_new_tokens=32 * slots, slot_size=32, slots_per_block=slots, simulations=16, token_threshold=0
         )
         report(f"mcts, one block of {slots} slots of 32, small model", model, prompts(1, 64), method)
         print(f"{'  peak memory':52} {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:6.0f} MiB")

@@ -1,9 +1,10 @@
 """Search traces: one row for each searched decision, from which its state can be set up again."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from slotwise.errors import InputError
 from slotwise.files import Row, stream_rows
@@ -102,12 +103,13 @@ def read_traces(path: Path) -> tuple[Source, list[Trace]]:
     sources, traces = [], []
     for number, row in enumerate(stream_rows(path), 1):
         try:
-            if row["format_version"] > FORMAT_VERSION:
+            if row["format_version"] != FORMAT_VERSION:
                 raise InputError(
-                    f"it has format version {row['format_version']}; upgrade slotwise to read it"
+                    f"it has format version {row['format_version']!r}; upgrade slotwise to read it"
                 )
             sources.append(Source(*(row[name] for name in Source._fields)))
-            traces.append(_checked(Trace(*(row[name] for name in Trace._fields))))
+            traces.append(Trace(*(row[name] for name in Trace._fields)))
+            _check(traces[-1])
             if sources[-1] != sources[0]:
                 raise InputError("it comes from another model or other slot settings than row 1")
         except KeyError as error:
@@ -120,8 +122,15 @@ def read_traces(path: Path) -> tuple[Source, list[Trace]]:
     return sources[0], traces
 
 
-def _checked(trace: Trace) -> Trace:
-    per_slot: list[Any] = [trace.slots, trace.fillings, trace.confidences, trace.rewards, trace.visits]
-    if len(set(map(len, per_slot))) > 1 or trace.choice not in trace.slots or sum(trace.visits) < 1:
+def _check(trace: Trace) -> None:
+    ids = itertools.chain(trace.prompt_ids, trace.filled_slots, *trace.filled_ids, *trace.fillings)
+    if not all(isinstance(n, int) and n >= 0 for n in (*ids, *trace.slots, *trace.visits)):
+        raise InputError("token ids, slots and visits must be whole numbers")
+    if not all(isinstance(p, float | int) and 0 < p <= 1 for own in trace.confidences for p in own):
+        raise InputError("confidences must be probabilities")
+    sizes = [len(filling) for filling in trace.fillings]
+    fits = sizes == [len(own) for own in trace.confidences] and len(sizes) == len(trace.slots) == len(
+        trace.visits
+    )
+    if not (fits and trace.choice in trace.slots and any(trace.visits)):
         raise InputError("its slots, fillings, visits and choice do not belong together")
-    return trace

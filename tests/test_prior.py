@@ -259,6 +259,8 @@ def test_distill_refuses_what_it_cannot_use(distilled, records, tmp_path):
         (records, [], "row 1 has no 'format_version'; `slotwise traces` writes traces"),
         ([*rows, rows[0] | {"slot_size": 3}], [], f"row {len(rows) + 1}: it comes from another model"),
         ([rows[0] | {"visits": [1] * 9}], [], "do not belong together"),
+        ([rows[0] | {"confidences": [[math.nan]]}], [], "must be probabilities"),
+        ([rows[0] | {"prompt_ids": [5.0]}], [], "must be whole numbers"),
         ([rows[0] | {"format_version": 2}], [], "upgrade slotwise"),
         (rows[:1], [], "at least two problems"),
         (rows, ["--model_name_or_path", model.card.base_model], "traces come from other weights"),

@@ -59,16 +59,13 @@ stages:
     exploration: 1.4
     terminal_value: reward
   mcts_prior:
-    <<: *mcts
+    <<: &lean
+      <<: *mcts
+      simulations: 32
+      exploration: 0.03
+      unvisited_value: 0.95
     prior: $output_dir/distilled
-    simulations: 64
-    exploration: 0.1
-    unvisited_value: 0.93
-  # Two searches without the prior, at about the same cost.
-  mcts_small: {<<: *mcts, simulations: 32}
-  mcts_unvisited:
-    <<: *mcts
-    simulations: 64
-    exploration: 0.1
-    unvisited_value: 0.93
-    rollout_temperature: 0.01
+    rollout_temperature: 0.1
+  # Two searches without the prior, on smaller budgets.
+  mcts_small: {<<: *mcts, simulations: 48}
+  mcts_unvisited: {<<: *lean, rollout_temperature: 0.001}
