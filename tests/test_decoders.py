@@ -36,7 +36,7 @@ def test_autoregressive_stops_at_a_stop_token(evaluator):
     assert (cut.finished, whole.finished, cut.forward_tokens < whole.forward_tokens) == (True, False, True)
 
 
-@pytest.mark.parametrize(
+decoders = pytest.mark.parametrize(
     ("name", "method"),
     [
         (
@@ -52,6 +52,9 @@ def test_autoregressive_stops_at_a_stop_token(evaluator):
         ("dream", Denoise(max_new_tokens=12, schedule="dream", order="origin", temperature=0.7, top_p=0.9)),
     ],
 )
+
+
+@decoders
 def test_batches_give_what_single_prompts_do(checkpoints, name, method):
     model, ran = slotwise.load(checkpoints[name], device="cpu"), []
     together = generate(model, PROMPTS, method)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from conftest import cli
+from test_decoders import decoders
 from test_generate import METHODS, PROMPTS
 
 import slotwise
@@ -16,6 +17,12 @@ def test_float32_results_equal_the_cpus(model, checkpoints, family, method):
     on_gpu = slotwise.load(checkpoints[family], dtype="float32")
     assert on_gpu.device.type == "cuda"
     assert slotwise.generate(on_gpu, PROMPTS, method) == slotwise.generate(model, PROMPTS, method)
+
+
+@decoders
+def test_published_decoders_equal_the_cpus(checkpoints, name, method):
+    on_gpu, on_cpu = (slotwise.load(checkpoints[name], dtype="float32", device=d) for d in ("cuda", "cpu"))
+    assert slotwise.generate(on_gpu, PROMPTS, method) == slotwise.generate(on_cpu, PROMPTS, method)
 
 
 def test_default_bfloat16_is_near_float32_on_a_padded_batch(checkpoints, family):

@@ -114,6 +114,17 @@ def test_unvisited_value_sends_the_search_elsewhere_only_when_a_slot_disappoints
     assert (tried(0.99, 0.9), tried(0.5, 0.9), tried(0.5, 0)) == ([0], [0, 1], [0])
 
 
+def test_rollouts_follow_a_learnt_prior_sharpened_by_the_temperature():
+    def options(state):
+        yield from ()
+        return [] if state else [Option(0, 0.9, "end", prior=0.25), Option(1, 0.1, "end", prior=0.75)]
+
+    tree = dataclasses.replace(search(None, []), options=options)
+    assert [finish(tree.rollout(None)) for _ in range(2000)].count([0.1]) / 2000 == pytest.approx(
+        0.9, abs=0.02
+    )
+
+
 def test_ties_go_to_the_earlier_slot():
     assert (
         most_visited(finish(search(lambda state, slot: 0.5, range(3), 1000).search((), simulations=3))).slot

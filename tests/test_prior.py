@@ -9,17 +9,18 @@ import numpy as np
 import pytest
 import torch
 from conftest import PROMPTS, cli, edit_json, on_two_processes, read_jsonl, write_jsonl
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import slotwise
 from slotwise import MCTS, Confidence, InputError, Prior, generate
 from slotwise.data_builders import traces as builder
 from slotwise.files import read_rows
+from slotwise.inference.canvas import Canvas
 from slotwise.inference.prior import SlotPrior
 from slotwise.inference.report import read_evaluations
 from slotwise.inference.scheduler import run
 from slotwise.inference.trace_rows import Source, read_traces, traces_of
-from slotwise.inference.views import ViewedBlock
+from slotwise.inference.views import STATISTICS, ViewedBlock
 from slotwise.settings import as_flags
 from slotwise.train.records import hold_out
 
@@ -115,6 +116,22 @@ def test_training_sees_the_features_that_inference_does(distilled, monkeypatch, 
         assert any(np.allclose(features.inputs, own.inputs, atol=0.02) for own in seen[key])
     assert max(trace.choice for trace in traces) >= 4  # a second block
     assert (len({tuple(trace.prompt_ids) for trace in traces}) > 4) == (unit == "thought")
+
+
+def test_prior_sees_the_hidden_states_of_a_slot_before_and_after_its_filling(model):
+    model.stop_ids, mask, prompt = frozenset(), model.mask_id, PROMPTS[1]
+    canvas = Canvas.new(model, tuple(prompt), (mask,) * 4)
+    block = ViewedBlock(canvas, canvas.blocks_of_slots(2, 2)[0], None, look_ahead=True)
+    options = [block.option((), 0, (30, 31), [0.5, 0.5]), block.option((), 1, (40, 41), [0.5, 0.5])]
+
+    ((_, features),) = run([block.describe((), options)], 1)
+
+    seen = []
+    model.network.lm_head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0, -4:]))
+    model.logits([prompt + [mask] * 4])
+    model.logits([[*prompt, 30, 31, mask, mask]])
+    expected = torch.cat([seen[0][:2].mean(0), seen[1][:2].mean(0), seen[1][2:].mean(0)])
+    torch.testing.assert_close(torch.from_numpy(features.inputs[0, STATISTICS:]), expected, atol=1e-3, rtol=0)
 
 
 def test_untrained_prior_without_look_ahead_is_confidence_at_its_cost(distilled, tmp_path):
@@ -216,6 +233,21 @@ def test_killed_traces_resume_to_the_same_rows(checkpoints, tmp_path, monkeypatc
     assert f"KL {divergence:.3f} nats" in capsys.readouterr().out
     with pytest.raises(InputError, match="already exists"):
         cli(*flags)
+
+
+def test_resumed_traces_drop_what_earlier_weights_found(checkpoints, tmp_path, monkeypatch):
+    base = shutil.copytree(checkpoints["llada"], tmp_path / "base")
+    with monkeypatch.context() as patch:
+        patch.setattr(builder, "write_rows", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            cli(*traces_flags(base, tmp_path / "resumed.jsonl", limit=2))
+    retrained = {name: 1.5 * weight for name, weight in load_file(base / "model.safetensors").items()}
+    save_file(retrained, base / "model.safetensors")
+
+    for name in ("resumed.jsonl", "fresh.jsonl"):
+        cli(*traces_flags(base, tmp_path / name, limit=2))
+
+    assert read_jsonl(tmp_path / "resumed.jsonl") == read_jsonl(tmp_path / "fresh.jsonl")
 
 
 def test_traces_say_when_there_is_nothing_to_distil(checkpoints, tmp_path, capsys):

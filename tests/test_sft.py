@@ -47,6 +47,15 @@ def logged(folder, key):
     ]
 
 
+def test_doubt_reaches_the_batches_of_diffusion_models_only(flags, checkpoints):
+    for doubt in (0, 1):
+        trainer = prepare(*read_settings(flags(checkpoints["llada"], doubt=doubt, doubt_smoothing=0.5)))
+        smoothing = trainer.batcher(trainer.train_dataset, epoch=0).smoothing
+        assert smoothing.max() == 0.5 if doubt else smoothing is None
+    with pytest.raises(InputError, match="doubt is a setting of the diffusion families"):
+        prepare(*read_settings(flags(checkpoints["autoregressive"], doubt=0.1)))
+
+
 def test_lora_moves_every_block_linear_and_reloads_exactly(flags, checkpoints, family, tmp_path):
     trainer = prepare(*read_settings(flags(checkpoints[family], learning_rate=0.01)))
     before = {name: parameter.clone() for name, parameter in trainer.model.named_parameters()}
