@@ -115,7 +115,7 @@ def test_cut_off_weights_are_refused(copy, name):
         slotwise.load(folder, folder / "adapter")
 
 
-@pytest.mark.parametrize("change", [{"alibi": True}, {"model_type": "gpt2"}])
+@pytest.mark.parametrize("change", [{"alibi": True}, {"model_type": "mamba"}])
 def test_other_architectures_are_refused(copy, change):
     folder = copy("llada")
     edit_json(folder / "config.json", **change)

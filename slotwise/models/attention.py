@@ -38,11 +38,13 @@ class Cache:
 
     def join(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """A layer's keys and values, [b, kv_heads, n, head_dim], with the past ones before them."""
+        # A model that is spread over several devices has its cache on the first.
         if self.keep:
-            self._kept.append(torch.stack([key, value], 1))
+            own = torch.stack([key, value], 1)
+            self._kept.append(own.to(self._kept[0].device) if self._kept else own)
         if self.past is None:
             return key, value
-        past_key, past_value = self.past[:, :, layer].permute(2, 0, 3, 1, 4)
+        past_key, past_value = self.past[:, :, layer].to(key.device).permute(2, 0, 3, 1, 4)
         return torch.cat([past_key, key], 2), torch.cat([past_value, value], 2)
 
     def kept(self) -> Tensor:

@@ -59,7 +59,12 @@ AUTOREGRESSIVE = Family(
 )
 
 FAMILIES = {family.name: family for family in (LLADA, DREAM, REFUSION, AUTOREGRESSIVE)}
-STOCK_TYPES = ("llama", "qwen2", "qwen3")
+# The architectures that obey our masks, positions and cache. Recurrent and hybrid ones cannot.
+_STOCK_TYPES = """
+cohere cohere2 gemma gemma3_text glm glm4 gpt2 gpt_neox granite llama ministral mistral mixtral olmo olmo2
+olmo3 olmoe phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 starcoder2
+"""
+STOCK_TYPES = tuple(_STOCK_TYPES.split())
 
 _LLADA_KEYS = {
     "d_model": "hidden_size",
@@ -100,7 +105,7 @@ def recognise(config: Mapping[str, Any]) -> tuple[Family, dict[str, Any]]:
     if model_type not in STOCK_TYPES:
         raise InputError(
             f"model_type {model_type!r} is not supported; slotwise runs LLaDA, Dream, ReFusion, "
-            "and Llama, Qwen2 and Qwen3 models"
+            f"and models of the types {', '.join(STOCK_TYPES)}"
         )
     # ReFusion's config calls itself Qwen3, and would load without complaint as a causal model.
     masked = config.get("mask_token_id") is not None

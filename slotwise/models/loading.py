@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig
+from transformers.utils import is_bitsandbytes_available
 
 from slotwise.errors import InputError, choose
 from slotwise.files import read_json
@@ -20,6 +21,7 @@ from slotwise.models.model import Model
 from slotwise.models.renderer import Renderer, load_tokenizer
 
 MASK_TOKEN = "<|mask|>"
+ALL_DEVICES = "auto"
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _HUB_FILES = ["*.json", "*.jinja", "merges.txt", "model*.safetensors", "adapter_model.*"]
 
@@ -32,18 +34,20 @@ def load(
     dtype: str | torch.dtype | None = None,
     device: str | torch.device | None = None,
     max_length: int | None = None,
+    load_in_4bit: bool = False,
 ) -> Model:
     """Load a checkpoint from a folder or the hub, with a LoRA adapter if one is named.
 
     An adapter may stand in the checkpoint's place, and then brings the base that it was trained on.
-    The defaults are bfloat16 on a GPU if there is one, otherwise float32 on the CPU. `max_length`
-    replaces the checkpoint's context length.
+    The defaults are bfloat16 on a GPU if there is one, otherwise float32 on the CPU. The device "auto"
+    spreads the layers over all GPUs. `max_length` replaces the checkpoint's context length.
     """
     name = str(model_name_or_path)
+    placement = dtype, device, _four_bits(_dtype(dtype, _device(device))) if load_in_4bit else None
     if adapter is None:
         folder = locate(name, revision)
         if not (folder / ADAPTER_CONFIG).exists():
-            return Checkpoint.open(name, revision, max_length=max_length).load(dtype, device)
+            return Checkpoint.open(name, revision, max_length=max_length).load(*placement)
         adapter, revision = folder, None
         if not (name := read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")):
             raise InputError(f"the adapter in {folder} does not name its base model")
@@ -55,7 +59,7 @@ def load(
     if card and card.base_model == name:
         revision = revision or card.revision
     checkpoint = Checkpoint.open(name, revision, card.family if card else None, max_length)
-    model = checkpoint.load(dtype, device)
+    model = checkpoint.load(*placement)
     model.network = attach_adapter(model.network, adapter, model.family).eval()
     model.card = card or model.card
     return model
@@ -74,7 +78,20 @@ def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
         ) from error
 
 
+def _four_bits(dtype: torch.dtype) -> BitsAndBytesConfig:
+    if not is_bitsandbytes_available():
+        raise InputError("4-bit weights need bitsandbytes: pip install bitsandbytes")
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+
+
+def _dtype(name: str | torch.dtype | None, device: torch.device) -> torch.dtype:
+    if name is None or name == "auto":
+        return torch.float32 if device.type == "cpu" else torch.bfloat16
+    return choose("dtype", name, DTYPES) if isinstance(name, str) else name
+
+
 def _device(name: str | torch.device | None) -> torch.device:
+    name = None if name == ALL_DEVICES else name
     try:
         return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
     except (AssertionError, RuntimeError) as error:
@@ -123,11 +140,9 @@ class Checkpoint:
         cls, folder: Path | None, config: Any, card: Card, tokenizer: Any, max_length: int | None
     ) -> "Checkpoint":
         family = FAMILIES[card.family]
-        if getattr(config, "use_sliding_window", False):
-            raise InputError("models with sliding-window attention are not supported")
         mask_id = _mask_id(config, tokenizer, family)
         text = None if tokenizer is None else Renderer(tokenizer, family)
-        return cls(folder, config, card, text, mask_id, max_length or config.max_position_embeddings)
+        return cls(folder, config, card, text, mask_id, _context(config, max_length))
 
     @property
     def eos_ids(self) -> list[int]:
@@ -150,19 +165,17 @@ class Checkpoint:
         device: str | torch.device | None = None,
         quantization_config: Any = None,
     ) -> Model:
-        device = _device(device)
-        if dtype in (None, "auto"):
-            dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-        elif isinstance(dtype, str):
-            dtype = choose("dtype", dtype, DTYPES)
+        spread, device = device == ALL_DEVICES, _device(device)
+        dtype = _dtype(dtype, device)
         if self.folder is None:
             with device:
                 network = AutoModelForCausalLM.from_config(
                     self.config, dtype=dtype, attn_implementation=IMPLEMENTATION
                 )
         else:
+            layout = ALL_DEVICES if spread else {"": device}
             network = self._read_weights(
-                dtype=dtype, device_map={"": device}, quantization_config=quantization_config
+                dtype=dtype, device_map=layout, quantization_config=quantization_config
             )
         if self.mask_id >= network.config.vocab_size:
             _grow_vocabulary(network, self.mask_id + 1)
@@ -193,6 +206,15 @@ class Checkpoint:
                     f"the weights in {self.folder} do not fit its config: {min(keys)} is {fault}"
                 )
         return network
+
+
+def _context(config: Any, max_length: int | None) -> int:
+    """Our masks have no sliding window, so they are exact only for rows that fit inside it."""
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    window = slides and getattr(config, "sliding_window", None)
+    if window and max_length and max_length > window:
+        raise InputError(f"max_length must be at most {window}, the model's sliding window")
+    return max_length or min(config.max_position_embeddings, window or config.max_position_embeddings)
 
 
 def _mask_id(config: Any, tokenizer: Any, family: Family) -> int:

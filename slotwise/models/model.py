@@ -114,6 +114,7 @@ class Model:
 def _keep_scored(_decoder: nn.Module, _args: tuple, kwargs: dict[str, Any], output: Any) -> None:
     """Drop unscored hidden states between decoder and head. As a hook, it works inside any wrapper."""
     if "scored" in kwargs:
-        output.last_hidden_state = output.last_hidden_state[kwargs["scored"]][None]
+        hidden = output.last_hidden_state
+        output.last_hidden_state = hidden[tuple(index.to(hidden.device) for index in kwargs["scored"])][None]
         if cache := kwargs["shared_cache"]:
             cache.hidden = output.last_hidden_state[0]
