@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from slotwise.inference.queries import Prefix, Query, Row
 from slotwise.models.model import Model
-from slotwise.models.renderer import Tokens
+from slotwise.models.renderer import Prompt, Tokens
 
 Written = dict[int, int]  # place in the answer to token, in the order of writing
 
@@ -33,7 +33,8 @@ class Canvas(ABC):
 
     @staticmethod
     def new(model: Model, prompt: Tokens, template: Tokens) -> "Canvas":
-        return (InPlace if model.card.attention == "full" else FillOrder)(model, prompt, template)
+        kinds: dict[str, type[Canvas]] = {"full": InPlace, "steps": Stepwise, "slots": FillOrder}
+        return kinds[model.card.attention](model, prompt, template)
 
     def blocks(self, length: int) -> list[list[int]]:
         return [self.open[start : start + length] for start in range(0, len(self.open), length)]
@@ -105,6 +106,20 @@ class InPlace(Canvas):
         for place, token in written.items():
             tokens[start + place] = token
         return self.query(Row(tuple(tokens), tuple([start + place for place in wanted])), wanted)
+
+
+class Stepwise(InPlace):
+    """`steps` attention: nothing before the answer sees it, so the first pass's cache of that serves all."""
+
+    def follow(self, written: Written, wanted: Sequence[int], known: Prefix | None) -> Query:
+        query = super().follow(written, wanted, known)
+        tokens, scored, *_ = query.row
+        if known is None:
+            starts = Prompt.of(self.prompt).starts
+            return query._replace(row=Row(tokens, scored, keep=starts[-1], starts=starts))
+        own = range(known.length, len(tokens))
+        scored = tuple([column - own.start for column in scored])
+        return query._replace(row=Row(tokens[own.start :], scored, tuple(own), known))
 
 
 class FillOrder(Canvas):

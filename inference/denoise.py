@@ -75,6 +75,8 @@ class Denoise(SamplingMethod):
                 f"under slots attention {self.name} writes one token a pass from an exact cache; "
                 f"drop {used[0]}, or use the method infill"
             )
+        if model.card.attention == "steps" and self.cache:
+            raise InputError("under steps attention the prefix is cached exactly; drop cache")
 
     def fill(self, canvas: Canvas, rng: Random) -> Program[list[Decision]]:
         model, known = canvas.model, None
@@ -134,6 +136,7 @@ class Denoise(SamplingMethod):
         row = query.row
         if self.guidance:
             blind = (query.model.mask_id,) * prompt_length + row.tokens[prompt_length:]
+            row = row._replace(keep=0)  # the masked prompt has no cache, so both rows run whole
             row = row._replace(unguided=row._replace(tokens=blind))
         return query._replace(row=row, sampling=sampling, draws=self.draws(len(row.scored), rng))
 

@@ -82,29 +82,33 @@ class Output(NamedTuple):
 
 def forward(model: Model, lines: Sequence[Line]) -> Output:
     shape = len(lines), lines[0].tokens
-    tokens, positions, owners = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.full(shape, -1)
+    tokens, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+    audience = np.zeros((*shape, 2), np.int64)  # padding has none
     scored_lines: list[int] = []
     scored_columns: list[int] = []
     kept = []
     for index, line in enumerate(lines):
         start = 0
-        for owner, row in enumerate(line.rows):
-            own = index, slice(start, start + len(row.tokens))
-            tokens[own], owners[own] = row.tokens, owner
+        for row in line.rows:
+            end = start + len(row.tokens)
+            own = index, slice(start, end)
+            tokens[own], audience[own] = row.tokens, (start, end)
+            for column in row.starts:
+                audience[index, start + column : end, 0] = start + column
             positions[own] = np.arange(len(row.tokens)) if row.positions is None else row.positions
             scored_columns += [start + column for column in row.scored]
             if row.keep:
                 kept.append((row, index, start))
-            start += len(row.tokens)
+            start = end
         scored_lines += [index] * line.scored
 
     def send(array: object) -> Tensor:
         return torch.as_tensor(array, device=model.device)
 
-    owner_of = send(owners)
-    visible = visibility(model.card.attention, owner_of >= 0)
-    if any(len(line.rows) > 1 for line in lines):
-        visible = visible & (owner_of[:, :, None] == owner_of[:, None, :])
+    divided = any(len(line.rows) > 1 or line.rows[0].starts for line in lines)
+    visible = visibility(
+        model.card.attention, send(audience[..., 1] > 0), send(audience) if divided else None
+    )
     cache = _cache(lines, keep=bool(kept))
     scored = send(np.array(scored_lines, np.int64)), send(np.array(scored_columns, np.int64))
     logits = model.forward(

@@ -39,6 +39,7 @@ class Row(NamedTuple):
     prefix: Prefix | None = None
     keep: int = 0  # this many leading tokens are remembered, as a longer prefix
     successors: bool = False  # predict what follows each scored column, which needs causal attention
+    starts: tuple[int, ...] = ()  # the columns that open a step, which the columns before cannot see
     unguided: "Row | None" = None  # for guidance: the same row with its prompt masked
 
 

@@ -110,7 +110,7 @@ class Block:
         places = [place for own in wanted.values() for place in own]
         query = self.canvas.draft(self.written(state), masks, places, self._prefix(state))
         (drafts,) = yield [query._replace(hidden=hidden)]
-        if drafts.prefix:
+        if drafts.prefix and drafts.prefix is not self.known:
             self._remember(state, drafts.prefix)
         ends = itertools.accumulate(map(len, wanted.values()), initial=0)
         return [drafts.part(slice(*bounds)) for bounds in itertools.pairwise(ends)]

@@ -13,6 +13,7 @@ from slotwise.inference.decisions import Decision
 from slotwise.inference.scheduler import Program
 from slotwise.inference.views import Features, ViewedBlock
 from slotwise.models.model import Model
+from slotwise.models.renderer import Prompt
 
 FORMAT_VERSION = 1
 
@@ -45,6 +46,7 @@ class Trace(NamedTuple):
     visits: list[int]
     values: list[float]
     choice: int
+    thought_starts: Sequence[int] = ()  # in the prompt; only `steps` attention needs them
 
     @property
     def divergence(self) -> float:
@@ -57,7 +59,8 @@ class Trace(NamedTuple):
 
     def features(self, model: Model, source: Source, look_ahead: bool) -> Program[Features]:
         """What a prior would have seen. The fillings are the recorded ones, to which the visits belong."""
-        canvas = Canvas.new(model, tuple(self.prompt_ids), (model.mask_id,) * source.width)
+        prompt = Prompt.of(self.prompt_ids, self.thought_starts)
+        canvas = Canvas.new(model, prompt, (model.mask_id,) * source.width)
         filled = dict(zip(self.filled_slots, map(tuple, self.filled_ids), strict=True))
         for slots in canvas.blocks_of_slots(source.slot_size, source.slots_per_block):
             block = ViewedBlock(canvas, slots, None, look_ahead=look_ahead)
@@ -95,6 +98,7 @@ def traces_of(decisions: Sequence[Decision], problem_id: str, problem: str, corr
                 decision.visits,
                 decision.values,
                 decision.filled[0],
+                list(Prompt.of(prompt).starts),
             )
         filled |= {slot: fillings[decision.slots.index(slot)] for slot in decision.filled}
 
@@ -108,7 +112,7 @@ def read_traces(path: Path) -> tuple[Source, list[Trace]]:
                     f"it has format version {row['format_version']!r}; upgrade slotwise to read it"
                 )
             sources.append(Source(*(row[name] for name in Source._fields)))
-            traces.append(Trace(*(row[name] for name in Trace._fields)))
+            traces.append(Trace(*((Trace._field_defaults | row)[name] for name in Trace._fields)))
             _check(traces[-1])
             if sources[-1] != sources[0]:
                 raise InputError("it comes from another model or other slot settings than row 1")
@@ -123,11 +127,15 @@ def read_traces(path: Path) -> tuple[Source, list[Trace]]:
 
 
 def _check(trace: Trace) -> None:
-    ids = itertools.chain(trace.prompt_ids, trace.filled_slots, *trace.filled_ids, *trace.fillings)
+    ids = itertools.chain(
+        trace.prompt_ids, trace.thought_starts, trace.filled_slots, *trace.filled_ids, *trace.fillings
+    )
     if not all(isinstance(n, int) and n >= 0 for n in (*ids, *trace.slots, *trace.visits)):
         raise InputError("token ids, slots and visits must be whole numbers")
     if not all(isinstance(p, float | int) and 0 < p <= 1 for own in trace.confidences for p in own):
         raise InputError("confidences must be probabilities")
+    if trace.thought_starts and trace.thought_starts[-1] != len(trace.prompt_ids) - 1:
+        raise InputError("its thought_starts do not belong to its prompt")
     sizes = [len(filling) for filling in trace.fillings]
     fits = sizes == [len(own) for own in trace.confidences] and len(sizes) == len(trace.slots) == len(
         trace.visits

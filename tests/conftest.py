@@ -18,6 +18,8 @@ from slotwise.inference.queries import Prediction
 from slotwise.models.families import FAMILIES
 from slotwise.settings import as_flags
 
+pytest_plugins = ["training"]
+
 ROOT = Path(__file__).parents[1]
 GOLDENS = ROOT / "tests" / "goldens"
 DIFFUSION_FAMILIES = ["llada", "dream", "refusion"]

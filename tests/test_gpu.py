@@ -3,6 +3,7 @@ import torch
 from conftest import cli
 from test_decoders import decoders
 from test_generate import METHODS, PROMPTS
+from training import logged
 
 import slotwise
 
@@ -36,8 +37,6 @@ def test_default_bfloat16_is_near_float32_on_a_padded_batch(checkpoints, family)
 
 @pytest.mark.parametrize("flags", [[], ["--use_peft", "false"]], ids=["lora", "full"])
 def test_default_training_lowers_the_validation_loss(checkpoints, family, records, tmp_path, flags):
-    from test_sft import logged
-
     data = [
         "--dataset_name",
         records,

@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from slotwise.train.batching import Batcher, LengthGroups
+from slotwise.train.batching import Batcher
 from slotwise.train.doubt import Doubt
 from slotwise.train.muon import Muon
-from slotwise.train.objectives import OBJECTIVES, UNSCORED, Batch, NextToken, Noised, ReFusion
+from slotwise.train.objectives import OBJECTIVES, UNSCORED, NextToken, ReFusion
 from slotwise.train.records import Example
+from slotwise.train.rows import RowOrder
 
 EXAMPLES = [Example(n, np.arange(1, 4 + n), np.arange(20, 25 + 3 * n), str(n)) for n in range(4)]
+ROWS = [(example,) for example in EXAMPLES]
 
 
 def batcher(model):
@@ -18,15 +20,15 @@ def batcher(model):
 
 
 def test_noise_depends_on_the_epoch_and_not_on_the_batch(model):
-    together, alone = batcher(model)(EXAMPLES, epoch=0), batcher(model)(EXAMPLES[1:2], epoch=0)
+    together, alone = batcher(model)(ROWS, epoch=0), batcher(model)(ROWS[1:2], epoch=0)
     for name in ("tokens", "positions", "labels"):
         assert torch.equal(getattr(together, name)[1][together.real[1]], getattr(alone, name)[0])
-    assert not torch.equal(together.tokens, batcher(model)(EXAMPLES, epoch=1).tokens)
+    assert not torch.equal(together.tokens, batcher(model)(ROWS, epoch=1).tokens)
 
 
 def test_prompt_and_padding_are_never_masked_or_scored(model):
     for epoch in range(20):
-        batch = batcher(model)(EXAMPLES, epoch)
+        batch = batcher(model)(ROWS, epoch)
         assert (batch.labels[~batch.real] == UNSCORED).all()
         for row, example in enumerate(EXAMPLES):
             start = len(example.prompt)
@@ -40,15 +42,14 @@ def test_prompt_and_padding_are_never_masked_or_scored(model):
 
 def test_shares_of_a_step_add_up_to_its_loss(model):
     noise = batcher(model)
-    whole = noise(EXAMPLES, epoch=0)
+    whole = noise(ROWS, epoch=0)
     counts = noise.objective.counts(whole)
-    shares = [noise.objective.loss(model, noise([example], epoch=0), counts) for example in EXAMPLES]
+    shares = [noise.objective.loss(model, noise([row], epoch=0), counts) for row in ROWS]
     torch.testing.assert_close(sum(shares), noise.objective.loss(model, whole))
 
 
 def test_batch_without_targets_gives_zero_and_finite_gradients(model):
-    target = Noised(np.array([7, 8]), np.arange(2), np.full(2, UNSCORED), 0.001)
-    loss = batcher(model).objective.loss(model, Batch.collate([(np.array([1, 2]), target)]))
+    loss = batcher(model).objective.loss(model, batcher(model)([(), ()], epoch=0))
     loss.backward()
     assert loss.item() == 0
     assert all(parameter.grad.isfinite().all() for parameter in model.network.parameters())
@@ -69,21 +70,21 @@ def test_refusion_row_is_shuffled_clean_slots_then_masked_ones_in_order():
 
 
 def test_next_token_loss_is_transformers_own(evaluator):
-    batch = Batcher(NextToken(0), evaluator.eos_id, 16, 0)(EXAMPLES, epoch=0)
+    batch = Batcher(NextToken(0), evaluator.eos_id, 16, 0)(ROWS, epoch=0)
     expected = evaluator.network(batch.tokens, attention_mask=batch.real, labels=batch.labels).loss
     torch.testing.assert_close(NextToken(0).loss(evaluator, batch), expected)
 
 
 def test_length_groups_serve_every_row_once_with_little_padding():
     lengths = np.random.default_rng(0).choice([10, 20, 30], 1003)
-    sampler = LengthGroups(lengths, rows_per_step=8, seed=0)
+    sampler = RowOrder("group_by_length", lengths, rows_per_step=8, seed=0, size=1003)
     order = list(sampler)
     widths = lengths[order[:1000]].reshape(-1, 8).max(1)
     assert sorted(order) == list(range(1003))
     assert 8 * widths.sum() < 1.03 * lengths.sum()
     assert np.count_nonzero(np.diff(widths)) > 50  # the lengths take turns
     assert list(sampler) == order
-    sampler.set_epoch(1)
+    sampler.epoch = 1
     assert list(sampler) != order
 
 
@@ -126,9 +127,7 @@ def test_doubt_shows_a_near_swap_and_smooths_what_can_see_it(causal):
 
 def test_doubt_is_label_smoothing_on_its_own_records(model):
     plain = batcher(model)
-    batch = dataclasses.replace(plain, doubt=Doubt(1, 0.3, model.mask_id, causal=False))(
-        EXAMPLES[3:], epoch=1
-    )
+    batch = dataclasses.replace(plain, doubt=Doubt(1, 0.3, model.mask_id, causal=False))(ROWS[3:], epoch=1)
     scored = batch.labels != UNSCORED
     logits = model.logits(batch.tokens, position_ids=batch.positions)[scored]
     errors = torch.nn.functional.cross_entropy(

@@ -5,46 +5,13 @@ import sys
 
 import pytest
 import torch
-from conftest import ROOT, cli, on_two_processes, read_jsonl, write_jsonl
-from safetensors.torch import load_file
+from conftest import ROOT, on_two_processes, read_jsonl, write_jsonl
+from training import SGD, logged, weights
 
 import slotwise
 from slotwise import InputError
-from slotwise.settings import as_flags
+from slotwise.train.records import Record, load_records
 from slotwise.train.sft import prepare, read_settings
-
-# With plain SGD, a wrongly scaled gradient shows in the weights; Adam and clipping would hide it.
-SGD = {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.01, "lora_dropout": 0, "max_steps": 2}
-
-
-@pytest.fixture
-def flags(records, tmp_path):
-    def flags(base, name="out", **settings):
-        defaults = {"dataset_name": records, "output_dir": tmp_path / name, "max_steps": 2, "use_cpu": True}
-        return as_flags({"model_name_or_path": base} | defaults | settings)
-
-    return flags
-
-
-@pytest.fixture
-def sft(flags, tmp_path):
-    def sft(base, name="out", **settings):
-        cli("sft", *flags(base, name, **settings))
-        return tmp_path / name
-
-    return sft
-
-
-def weights(folder):
-    return load_file(next(folder.glob("*.safetensors")))
-
-
-def logged(folder, key):
-    return [
-        entry[key]
-        for entry in json.loads((folder / "trainer_state.json").read_text())["log_history"]
-        if key in entry
-    ]
 
 
 def test_doubt_reaches_the_batches_of_diffusion_models_only(flags, checkpoints):
@@ -205,6 +172,85 @@ def test_four_bit_adapter_trains(sft, checkpoints):
     assert all(tensor.any() for tensor in weights(folder).values())
 
 
+def test_eight_bit_optimiser_keeps_its_state_in_bytes(flags, checkpoints):
+    pytest.importorskip("bitsandbytes")
+    trainer = prepare(*read_settings(flags(checkpoints["dream"], optim="adamw_8bit", use_peft=False)))
+    trainer.train()
+    assert torch.uint8 in {state["state1"].dtype for state in trainer.optimizer.state.values()}
+
+
+def test_bfloat16_adapter_stays_near_the_float32_one(sft, checkpoints, family):
+    exact, mixed = (sft(checkpoints[family], f"{on}", bf16=on, **SGD) for on in (False, True))
+    assert json.loads((mixed / "settings.json").read_text())["settings"]["dtype"] == "bfloat16"
+    assert {tensor.dtype for tensor in weights(mixed).values()} == {torch.float32}
+    assert logged(mixed, "train_loss") != logged(exact, "train_loss")
+    assert logged(mixed, "train_loss") == pytest.approx(logged(exact, "train_loss"), rel=0.05)
+
+
+def test_packing_gives_the_update_of_separate_rows(sft, flags, checkpoints, family):
+    settings = SGD | {"per_device_train_batch_size": 24, "max_length": 700}
+    settings |= {"cart_p": 0.1} if family == "dream" else {}
+    rows = prepare(*read_settings(flags(checkpoints[family], packing=True, **settings))).train_dataset
+    assert len(rows) < 12
+    packed = sft(checkpoints[family], "packed", packing=True, **settings)
+    torch.testing.assert_close(weights(packed), weights(sft(checkpoints[family], **settings)))
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_trls_loss_gives_the_update_of_the_plain_one(sft, checkpoints, monkeypatch, packing):
+    settings = SGD | {"per_device_train_batch_size": 12, "gradient_accumulation_steps": 2, "logging_steps": 1}
+    plain = sft(checkpoints["autoregressive"], "plain", **settings)
+    monkeypatch.setattr("slotwise.train.causal._CHUNK", 0)
+    theirs = sft(checkpoints["autoregressive"], packing=packing, max_length=700, **settings)
+    assert logged(theirs, "mean_token_accuracy")
+    assert not logged(plain, "mean_token_accuracy")
+    torch.testing.assert_close(weights(theirs), weights(plain))
+
+
+def test_autoregressive_model_may_adapt_its_head(sft, checkpoints):
+    folder = sft(checkpoints["autoregressive"], lora_target_modules=["lm_head"])
+    assert weights(folder)["base_model.model.lm_head.lora_B.weight"].any()
+
+
+def test_samples_show_what_generate_writes_and_leave_training_alone(sft, checkpoints, family, records):
+    settings = {
+        "eval_dataset_name": records,
+        "eval_strategy": "steps",
+        "eval_steps": 1,
+        "learning_rate": 0.01,
+    }
+    folder = sft(checkpoints[family], eval_samples=3, **settings)
+    samples = read_jsonl(folder / "samples.jsonl")
+    assert [sample["step"] for sample in samples] == [1, 1, 1, 2, 2, 2]
+    assert logged(folder, "eval_exact_match") == [0, 0]
+    torch.testing.assert_close(weights(folder), weights(sft(checkpoints[family], "silent", **settings)))
+    model = slotwise.load(folder, device="cpu")
+    prompts = [model.renderer.prompt(row["prompt"][:1], row["thoughts"]) for row in read_jsonl(records)]
+    by_text = {model.renderer.decode(prompt): prompt for prompt in prompts}
+    results = slotwise.generate(model, [by_text[sample["prompt"]] for sample in samples[3:]])
+    assert [sample["output"] for sample in samples[3:]] == [result.text for result in results]
+
+
+def test_every_data_format_gives_the_same_record(tmp_path):
+    question, answer = {"role": "user", "content": "2 + 2?"}, {"role": "assistant", "content": "4"}
+    rows = [
+        {"prompt": "2 + 2?", "completion": "4"},
+        {"prompt": [question], "completion": [answer]},
+        {"query": "2 + 2?", "response": "4"},
+        {"messages": [question, answer, {"role": "user", "content": "Twice?"}, answer | {"content": "8"}]},
+    ]
+    (tmp_path / "set").mkdir()
+    write_jsonl(
+        tmp_path / "set" / "train.jsonl", rows[-1:]
+    )  # a folder goes through `datasets`, as hub ids do
+
+    *same, second_turn = load_records(str(write_jsonl(tmp_path / "rows.jsonl", rows)))
+
+    assert same == [Record([question], [], "4", second_turn.problem_id, None, "answer")] * 4
+    assert (second_turn.messages, second_turn.target) == (rows[-1]["messages"][:3], "8")
+    assert load_records(str(tmp_path / "set")) == [same[0], second_turn]
+
+
 def test_records_that_do_not_fit_are_counted_and_not_cut(sft, checkpoints, records, capsys):
     wide = sum(len(row["completion"][0]["content"]) >= 26 for row in read_jsonl(records))
     assert 0 < wide < 24
@@ -218,7 +264,10 @@ def test_records_that_do_not_fit_are_counted_and_not_cut(sft, checkpoints, recor
     [
         ({"learning_rat": 1}, "did you mean 'learning_rate'"),
         ({"learning_rate": "fast"}, "invalid float"),
-        ({"packing": True}, "packing is not supported"),
+        ({"padding_free": True}, "padding_free is not supported"),
+        ({"completion_only_loss": False}, "a prompt is never scored"),
+        ({"loss_type": "dft"}, "not a setting of the llada objective"),
+        ({"attention": "slots"}, "attention of the llada family 'slots'"),
         ({"cart_p": 0.1}, "not a setting of the llada objective"),
         ({"family": "dream"}, "is a llada model"),
         ({"max_length": 10}, "24 longer than max_length 10"),
@@ -240,7 +289,15 @@ def test_bad_shape_of_a_new_model_is_named(sft, shape, message):
         sft(None, from_scratch=True, family="llada", model_init_kwargs=shape)
 
 
-def test_rows_that_are_not_records_are_named(sft, checkpoints, tmp_path):
-    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b"}, {"question": "c"}])
-    with pytest.raises(InputError, match=r"rows.jsonl, row 2: no 'prompt'"):
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"question": "c"}, r"the columns \['question'\] hold neither"),
+        ({"query": "c"}, "no 'response'"),
+        ({"messages": [{"role": "user", "content": "c"}]}, "'messages' needs a message of the assistant's"),
+    ],
+)
+def test_rows_that_are_not_records_are_named(sft, checkpoints, tmp_path, row, message):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b"}, row])
+    with pytest.raises(InputError, match=f"rows.jsonl, row 2: {message}"):
         sft(checkpoints["llada"], dataset_name=rows)

@@ -1,21 +1,23 @@
-"""From examples to noised batches."""
+"""From rows of examples to noised batches."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from torch.utils.data import Sampler
+import torch
 
 from slotwise.train.doubt import Doubt
-from slotwise.train.objectives import Batch, Objective
+from slotwise.train.objectives import UNSCORED, Batch, Noised, Objective
 from slotwise.train.records import Example
 
-_STEPS_PER_WINDOW = 50
+# Examples that go through the model as one sequence. Neighbours share the steps that they start with.
+Row = tuple[Example, ...]
 
 
 @dataclass(frozen=True)
 class Batcher:
-    """An example's noise depends on the seed, the epoch and the example, and never on its batch."""
+    """An example's noise depends on the seed, the epoch and the example, and never on its row or batch."""
 
     objective: Objective
     eos_id: int
@@ -26,41 +28,91 @@ class Batcher:
     def target_length(self, example: Example) -> int:
         return self.width if self.objective.fills else len(example.target) + 1
 
-    def length(self, example: Example) -> int:
-        return len(example.prompt) + self.target_length(example)
+    def added_length(self, example: Example, previous: Example | None = None) -> int:
+        """The tokens by which an example lengthens a row that ends with `previous`."""
+        shared = (0, *example.starts)[_shared_steps(previous, example)]
+        return len(example.prompt) - shared + self.target_length(example)
 
-    def __call__(self, examples: Sequence[Example], epoch: int) -> Batch:
-        rows = []
-        for example in examples:
-            target = np.full(self.target_length(example), self.eos_id)
-            target[: len(example.target)] = example.target
-            rng = np.random.default_rng([self.seed, epoch, example.number])
-            noised = self.objective.noise(target, rng)
-            rows.append((example.prompt, self.doubt(noised, target, rng) if self.doubt else noised))
-        return Batch.collate(rows)
+    def length(self, row: Row) -> int:
+        return sum(map(self.added_length, row, (None, *row)))
+
+    def noise(self, example: Example, epoch: int) -> Noised:
+        target = np.full(self.target_length(example), self.eos_id)
+        target[: len(example.target)] = example.target
+        if not self.objective.noisy:  # seeding a generator would be a tenth of a small model's step
+            return Noised(target, np.arange(len(target)), target, 1.0)
+        rng = np.random.default_rng([self.seed, epoch, example.number])
+        noised = self.objective.noise(target, rng)
+        return self.doubt(noised, target, rng) if self.doubt else noised
+
+    def __call__(self, rows: Sequence[Row], epoch: int) -> Batch:
+        """A batch of empty rows is one token of padding, so that it can still go through the model."""
+        plain = all(len(row) == 1 and not row[0].starts for row in rows)
+        sheet = _Sheet(len(rows), max(1, *map(self.length, rows)), plain)
+        for index, row in enumerate(rows):
+            sheet.write(index, row, [self.noise(example, epoch) for example in row])
+        return sheet.batch(records=sum(map(len, rows)))
 
 
-class LengthGroups(Sampler[int]):
-    """Optimiser steps of rows with like lengths, in random order.
+def _shared_steps(previous: Example | None, example: Example) -> int:
+    """How many finished steps, of which the prompt is the first, both examples start with."""
+    count = 0
+    if previous is not None:
+        for (start, end), other_end in zip(
+            itertools.pairwise((0, *example.starts)), previous.starts, strict=False
+        ):
+            if not np.array_equal(example.prompt[start:end], previous.prompt[start:other_end]):
+                break
+            count += 1
+    return count
 
-    transformers' own sampler serves its steps from long to short, which for thought records means long
-    runs of one step number, and it draws a new order after a resume.
-    """
 
-    def __init__(self, lengths: Sequence[int], rows_per_step: int, seed: int) -> None:
-        self.lengths, self.rows_per_step, self.seed = np.array(lengths), rows_per_step, seed
-        self.epoch = 0
+class _Sheet:
+    """A batch's arrays while they are filled. In a `plain` one, each token is seen by its whole row."""
 
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+    def __init__(self, rows: int, columns: int, plain: bool) -> None:
+        shape = rows, columns
+        self.tokens, self.positions = np.zeros(shape, np.int64), np.tile(np.arange(columns), (rows, 1))
+        self.real, self.labels = np.zeros(shape, bool), np.full(shape, UNSCORED)
+        self.rates, self.target_lengths = np.ones(shape, np.float32), np.ones(shape, np.int64)
+        self.smoothing = np.zeros(shape, np.float32)
+        self.audience = None if plain else np.zeros((*shape, 2), np.int64)
 
-    def __len__(self) -> int:
-        return len(self.lengths)
+    def write(self, index: int, row: Row, targets: Sequence[Noised]) -> None:
+        end = 0
+        path: list[slice] = []  # the columns of the steps that the example sees, its own last
+        for previous, example, target in zip((None, *row), row, targets, strict=False):
+            del path[_shared_steps(previous, example) :]
+            prompt, bounds = example.prompt, (0, *example.starts, len(example.prompt))
+            first = bounds[len(path)]
+            shift = end - first  # from positions to columns
+            start = len(prompt) + shift
+            self.tokens[index, end:start] = prompt[first:]
+            if shift:
+                self.positions[index, end:start] = np.arange(first, len(prompt))
+            end = start + len(target.tokens)
+            self._write_target((index, slice(start, end)), target, len(prompt))
+            if self.audience is not None:
+                columns = [*(bound + shift for bound in bounds[len(path) : -1]), end]
+                path += itertools.starmap(slice, itertools.pairwise(columns))
+                for step in path:
+                    self.audience[index, step] = step.start, end
+        self.real[index, :end] = True
 
-    def __iter__(self) -> Iterator[int]:
-        rng = np.random.default_rng([self.seed, self.epoch])
-        order = rng.permutation(len(self))
-        whole = len(self) - len(self) % self.rows_per_step  # a short last step stays last
-        windows = np.arange(whole) // (self.rows_per_step * _STEPS_PER_WINDOW)
-        steps = order[np.lexsort((self.lengths[order[:whole]], windows))].reshape(-1, self.rows_per_step)
-        return iter([*rng.permutation(steps).ravel().tolist(), *order[whole:].tolist()])
+    def _write_target(self, cells: tuple[int, slice], target: Noised, position: int) -> None:
+        self.tokens[cells], self.labels[cells] = target.tokens, target.labels
+        self.positions[cells] = position + target.offsets
+        self.rates[cells], self.target_lengths[cells] = target.rate, len(target.tokens)
+        if target.smoothing is not None:
+            self.smoothing[cells] = target.smoothing
+
+    def batch(self, records: int) -> Batch:
+        arrays = self.tokens, self.positions, self.real, self.labels, self.rates, self.target_lengths
+        return Batch._make(
+            [
+                *map(torch.from_numpy, arrays),
+                torch.from_numpy(self.smoothing) if self.smoothing.any() else None,
+                None if self.audience is None else torch.from_numpy(self.audience),
+                records,
+            ]
+        )

@@ -34,29 +34,11 @@ class Batch(NamedTuple):
     positions: Tensor  # [b, n]
     real: Tensor  # [b, n], false on batch padding; EOS fill is real
     labels: Tensor  # [b, n], UNSCORED where there is nothing to predict
-    rates: Tensor  # [b, 1], the masking rate
-    target_lengths: Tensor  # [b, 1]
+    rates: Tensor  # [b, n or 1], the masking rate of each token's record
+    target_lengths: Tensor  # [b, n or 1]
     smoothing: Tensor | None = None  # [b, n], the share of each label that is spread over the vocabulary
-
-    @classmethod
-    def collate(cls, rows: Sequence[tuple[Ids, Noised]]) -> "Batch":
-        """From pairs of a prompt and its noised target."""
-        shape = len(rows), max(len(prompt) + len(target.tokens) for prompt, target in rows)
-        tokens, positions = np.zeros(shape, np.int64), np.tile(np.arange(shape[1]), (len(rows), 1))
-        real, labels = np.zeros(shape, bool), np.full(shape, UNSCORED)
-        smoothing = np.zeros(shape, np.float32)
-        for row, (prompt, target) in enumerate(rows):
-            start, end = len(prompt), len(prompt) + len(target.tokens)
-            tokens[row, :start], tokens[row, start:end] = prompt, target.tokens
-            positions[row, start:end] = start + target.offsets
-            labels[row, start:end] = target.labels
-            real[row, :end] = True
-            if target.smoothing is not None:
-                smoothing[row, start:end] = target.smoothing
-        rates = np.array([[target.rate] for _, target in rows], np.float32)
-        lengths = np.array([[len(target.tokens)] for _, target in rows])
-        batch = cls(*map(torch.from_numpy, (tokens, positions, real, labels, rates, lengths)))
-        return batch._replace(smoothing=torch.from_numpy(smoothing)) if smoothing.any() else batch
+    audience: Tensor | None = None  # [b, n, 2], the columns that see each token; by default its whole row
+    records: int | None = None  # by default one in each row
 
 
 @dataclass(frozen=True)
@@ -67,6 +49,7 @@ class Objective:
     """
 
     fills: ClassVar[bool] = True  # a target is filled with EOS up to the width, which teaches stopping
+    noisy: ClassVar[bool] = True
     mask_id: int
 
     def noise(self, target: Ids, rng: np.random.Generator) -> Noised:
@@ -89,7 +72,7 @@ class Objective:
         """This batch's share of a loss whose denominators are `counts`; by default they are its own."""
         counts = (self.counts(batch) if counts is None else counts).clamp(min=1)
         rows, columns = (batch.labels != UNSCORED).nonzero().T
-        visible = visibility(model.card.attention, batch.real)
+        visible = visibility(model.card.attention, batch.real, batch.audience)
         logits = model.forward(batch.tokens, batch.positions, visible, (rows, columns), wrapped=wrapped)
         log_probabilities = logits.float().log_softmax(1)
         errors = F.nll_loss(log_probabilities, batch.labels[rows, columns], reduction="none")
@@ -100,10 +83,10 @@ class Objective:
 
 @dataclass(frozen=True)
 class LLaDA(Objective):
-    """Per row, the errors on masks over the masking rate and the target's length; rows are averaged."""
+    """The errors on a record's masks over its masking rate and its target's length, averaged over records."""
 
     def counts(self, batch: Batch) -> Tensor:
-        return batch.tokens.new_tensor([len(batch.tokens)])
+        return batch.tokens.new_tensor([len(batch.tokens) if batch.records is None else batch.records])
 
     def weights(self, batch: Batch, counts: Tensor) -> Tensor:
         return 1 / (batch.rates * batch.target_lengths * counts[0])
@@ -118,11 +101,11 @@ class Dream(Objective):
     def weights(self, batch: Batch, counts: Tensor) -> Tensor:
         if self.cart_p is None:
             return 1 / (batch.rates * counts[0])
-        # CART: a mask weighs more the more clean tokens are near it.
+        # CART: a mask weighs more the more clean tokens it sees near it.
         distance = (batch.positions[:, :, None] - batch.positions[:, None, :]).abs()  # [b, n, n]
         nearness = 0.5 * self.cart_p * (1 - self.cart_p) ** (distance - 1.0)
-        clean = batch.real & (batch.tokens != self.mask_id)
-        return (nearness * clean[:, None, :]).sum(2) / counts[0]
+        clean = visibility("full", batch.real & (batch.tokens != self.mask_id), batch.audience)
+        return (nearness * clean).sum(2) / counts[0]
 
 
 @dataclass(frozen=True)
@@ -157,9 +140,7 @@ class NextToken(Objective):
     """The ordinary language-model loss. The family's shift and attention hide each token from itself."""
 
     fills = False
-
-    def noise(self, target: Ids, rng: np.random.Generator) -> Noised:
-        return Noised(target, np.arange(len(target)), target, 1.0)
+    noisy = False
 
 
 OBJECTIVES: dict[str, type[Objective]] = {

@@ -1,6 +1,6 @@
 """Reading and checking training records, and turning them into token ids."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar, get_args
@@ -29,27 +29,52 @@ class Example:
     prompt: Ids
     target: Ids  # without EOS
     problem_id: str
+    starts: tuple[int, ...] = ()  # under `steps` attention, of the prompt's thoughts and of the target
 
 
 def load_records(name: str, config: str | None = None, split: str = "train") -> list[Record]:
     """From a file, or from a data set on the hub."""
     path = Path(name)
-    is_file = path.exists() or path.suffix.lower() in (".jsonl", ".json", ".csv", ".parquet")
-    records = []
+    is_file = path.is_file() or path.suffix.lower() in (".jsonl", ".json", ".csv", ".parquet")
+    records: list[Record] = []
     for number, row in enumerate(read_rows(path) if is_file else read_hub_rows(name, config, split), 1):
         try:
-            records.append(_parse(row))
+            records += map(_parse, _as_prompt_completion(row))
         except InputError as error:
             raise InputError(f"{name}, row {number}: {error}") from None
+    if not records:
+        raise InputError(f"{name} has no rows")
     if len(units := {record.unit for record in records}) > 1:
         raise InputError(f"{name} mixes {' and '.join(sorted(units))} records; a model learns one unit")
     return records
 
 
+def _as_prompt_completion(row: Row) -> Iterator[Row]:
+    """A row of any format as rows of ours. A conversation gives one for each turn of the assistant."""
+    if row.get("completion") is not None:
+        yield row
+    elif row.get("messages") is not None:
+        messages = _messages(row, "messages", "user")
+        turns = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
+        if not turns or not turns[0]:
+            raise InputError("'messages' needs a message of the assistant's, after one of another role")
+        problem_id = row.get("problem_id") or digest(messages[turns[0] - 1]["content"])
+        for turn in turns:
+            yield row | {"prompt": messages[:turn], "completion": [messages[turn]], "problem_id": problem_id}
+    elif row.get("query") is not None:
+        prompt, completion = _messages(row, "query", "user"), _messages(row, "response", "assistant")
+        yield row | {"prompt": prompt, "completion": completion}
+    else:
+        raise InputError(
+            f"the columns {list(row)} hold neither 'prompt' and 'completion', nor 'messages', nor 'query' "
+            "and 'response'; `slotwise thoughts` builds records from a task's rows"
+        )
+
+
 def _parse(row: Row) -> Record:
     messages, completion = _messages(row, "prompt", "user"), _messages(row, "completion", "assistant")
     if len(completion) != 1 or not completion[0]["content"].strip():
-        raise InputError("'completion' must be one message that is not empty")
+        raise InputError("the completion must be one message that is not empty")
     begun = [messages.pop()["content"].removesuffix("\n")] if messages[-1]["role"] == "assistant" else []
     thoughts = row.get("thoughts") or begun
     if not messages:
@@ -66,9 +91,7 @@ def _parse(row: Row) -> Record:
 def _messages(row: Row, column: str, role: str) -> list[Message]:
     match row.get(column):
         case None:
-            raise InputError(
-                f"no {column!r} among {list(row)}; `slotwise thoughts` builds records from a task's rows"
-            )
+            raise InputError(f"no {column!r} among {list(row)}")
         case str(text):
             return [{"role": role, "content": text}]
         case [_, *_] as messages if all(map(_is_message, messages)):
@@ -97,13 +120,10 @@ def hold_out(records: Sequence[T], fraction: float) -> tuple[list[T], list[T]]:
     return [r for r in records if r.problem_id not in held], [r for r in records if r.problem_id in held]
 
 
-def tokenize(records: Sequence[Record], renderer: Renderer) -> list[Example]:
-    return [
-        Example(
-            number,
-            np.array(renderer.prompt(record.messages, record.thoughts), np.int64),
-            np.array(renderer.encode(record.target), np.int64),
-            record.problem_id,
-        )
-        for number, record in enumerate(records)
-    ]
+def tokenize(records: Sequence[Record], renderer: Renderer, stepwise: bool = False) -> list[Example]:
+    examples = []
+    for number, record in enumerate(records):
+        prompt, target = renderer.prompt(record.messages, record.thoughts), renderer.encode(record.target)
+        ids = np.array(prompt, np.int64), np.array(target, np.int64)
+        examples.append(Example(number, *ids, record.problem_id, prompt.starts if stepwise else ()))
+    return examples

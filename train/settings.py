@@ -9,10 +9,19 @@ from trl import ModelConfig, SFTConfig
 
 from slotwise.errors import InputError, require_at_least, require_probability
 from slotwise.models.families import FAMILIES
+from slotwise.models.loading import require_bitsandbytes
 from slotwise.settings import names_of, required, setting
 
+_TAKEN_FROM_TRL = {
+    "assistant_only_loss",
+    "completion_only_loss",
+    "loss_type",
+    "max_length",
+    "model_init_kwargs",
+    "packing",
+}
 # Settings that the trainer would otherwise accept and ignore, or apply to a loss that they do not fit.
-_NOT_SUPPORTED = (names_of(SFTConfig) - names_of(TrainingArguments) - {"max_length", "model_init_kwargs"}) | {
+_NOT_SUPPORTED = (names_of(SFTConfig) - names_of(TrainingArguments) - _TAKEN_FROM_TRL) | {
     "attn_implementation",
     "label_smoothing_factor",
     "lora_target_parameters",
@@ -50,6 +59,10 @@ class ModelSettings(ModelConfig):
     family: str | None = setting(
         None, f"{', '.join(FAMILIES)}: for a new model, or to adapt an autoregressive one"
     )
+    attention: str | None = setting(
+        None,
+        "LLaDA and Dream: full, or steps, under which thoughts share their prefix; by default the model's",
+    )
     from_scratch: bool = setting(False, "train a small new model and tokenizer, shaped by model_init_kwargs")
     dtype: str | None = setting(
         None, "of the weights; by default bfloat16 for LoRA on a GPU, otherwise float32"
@@ -71,6 +84,8 @@ class ModelSettings(ModelConfig):
             self.use_peft = not self.from_scratch
         if (self.load_in_4bit or self.load_in_8bit) and not self.use_peft:
             raise InputError("quantised weights cannot be trained; keep use_peft on")
+        if self.load_in_4bit or self.load_in_8bit:
+            require_bitsandbytes("quantised weights")
         self.lora_target_modules = self.lora_target_modules or ["all-linear"]
         super().__post_init__()
 
@@ -89,6 +104,9 @@ class TrainSettings(SFTConfig):
     use_cpu: bool = setting(False, "train on the CPU even if there is a GPU")
     bf16: bool | None = setting(None, "mixed precision; by default on for a GPU")
     ddp_find_unused_parameters: bool = setting(False, "every trained parameter takes part in every step")
+    packing: bool = setting(False, "lay records end to end in rows of max_length; none sees another")
+    records_per_row: int = setting(16, "under steps attention, the most records of a prompt that share a row")
+    eval_samples: int = setting(0, "validation records whose target the model writes at each evaluation")
     use_muon: bool = setting(False, "optimise the blocks' matrices with Muon, which suits small models")
     cart_p: float | None = setting(None, "Dream only: weigh masks by CART with this p; its authors use 0.1")
     slot_sizes: list[int] | None = setting(
@@ -102,7 +120,12 @@ class TrainSettings(SFTConfig):
     def __post_init__(self) -> None:
         _refuse_unsupported(self)
         require_at_least(1, self, "per_device_train_batch_size", "gradient_accumulation_steps", "max_length")
-        require_at_least(0, self, "learning_rate", "seed")
+        require_at_least(1, self, "per_device_eval_batch_size", "records_per_row")
+        require_at_least(0, self, "learning_rate", "seed", "eval_samples")
+        if self.completion_only_loss is False:
+            raise InputError("completion_only_loss cannot be turned off: a prompt is never scored")
+        if "8bit" in self.optim or self.optim.startswith("paged"):
+            require_bitsandbytes(f"the steps of {self.optim}")
         require_probability(self, "doubt", "doubt_smoothing")
         if not self.output_dir:
             raise InputError("output_dir is required")
@@ -121,10 +144,15 @@ class TrainSettings(SFTConfig):
             )
             setattr(self, name, bool(getattr(self, name) or self.gradient_checkpointing))
         self.model_init_kwargs, shape = None, self.model_init_kwargs  # transformers would accept JSON only
-        self.remove_unused_columns = False
+        self.remove_unused_columns, self.average_tokens_across_devices = False, True
+        self.dataset_kwargs = {"skip_prepare_dataset": True}  # the renderer decides every token
         super().__post_init__()
         self.model_init_kwargs = shape
         if self.n_gpu > 1:
             raise InputError(
                 "several GPUs are visible: start with `accelerate launch`, or set CUDA_VISIBLE_DEVICES"
             )
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.train_batch_size * self.gradient_accumulation_steps * self.world_size

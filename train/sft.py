@@ -2,25 +2,21 @@
 
 import atexit
 import dataclasses
-import sys
 from pathlib import Path
 from typing import Any
 
+from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import set_seed
 from trl import get_peft_config, get_quantization_config
 
-from slotwise.errors import InputError, choose, run_command
+from slotwise.errors import InputError, run_command
 from slotwise.files import write_json
 from slotwise.models.adapters import new_adapter
-from slotwise.models.families import FAMILIES
 from slotwise.models.loading import Checkpoint
 from slotwise.models.model import Model
-from slotwise.settings import as_mapping, library_versions, names_of, parse
-from slotwise.train.batching import Batcher
-from slotwise.train.doubt import Doubt
-from slotwise.train.objectives import OBJECTIVES, Objective
-from slotwise.train.records import Example, Record, hold_out, load_records, tokenize
-from slotwise.train.scratch import new_checkpoint
+from slotwise.settings import library_versions, parse
+from slotwise.train.causal import CausalTrainer
+from slotwise.train.plan import make_plan
 from slotwise.train.settings import DataSettings, ModelSettings, TrainSettings
 from slotwise.train.trainer import ObjectiveTrainer
 
@@ -54,32 +50,13 @@ def main(argv: list[str]) -> None:
 def prepare(data: DataSettings, source: ModelSettings, args: TrainSettings) -> ObjectiveTrainer:
     """Check the records against the model first, and load its weights last."""
     set_seed(args.seed)
-    training, validation = _split_records(data, args)
-    checkpoint = _open_checkpoint(source, args, training)
-    if checkpoint.text is None:
-        raise InputError(f"{source.model_name_or_path} has no tokenizer files, which training on text needs")
-
-    examples = tokenize(training, checkpoint.text)
-    width = data.width or max(len(example.target) for example in examples) + 1
-    objective, doubt = _objective(checkpoint, args), _doubt(checkpoint, args)
-    batcher = Batcher(objective, checkpoint.eos_ids[0], width, args.seed, doubt)
-    examples = _fitting(examples, batcher, checkpoint.context, "training", args)
-    held_out = _fitting(
-        tokenize(validation, checkpoint.text), batcher, checkpoint.context, "validation", args
-    )
-
-    model = _load_for_training(checkpoint, source, args)
-    tasks = {record.task for record in training}
-    model.card = dataclasses.replace(
-        model.card,
-        unit=training[0].unit,
-        width=width,
-        task=tasks.pop() if len(tasks) == 1 else None,
-        trained_problems=sorted(
-            {*model.card.trained_problems, *(example.problem_id for example in examples)}
-        ),
-    )
-    return ObjectiveTrainer(model, batcher, args, examples, held_out)
+    plan = make_plan(data, source, args)
+    model = _load_for_training(plan.checkpoint, source, args)
+    # TRL's loss reads the head's own weights, so it would not train an adapter on them.
+    ours = model.family.diffusion or isinstance(model.network.get_output_embeddings(), BaseTunerLayer)
+    if ours and args.loss_type != "nll":
+        raise InputError(f"loss_type {args.loss_type} cannot train an adapter on lm_head")
+    return (ObjectiveTrainer if ours else CausalTrainer)(model, plan, args)
 
 
 def _resume_point(args: TrainSettings) -> str | None:
@@ -100,59 +77,6 @@ def _resume_point(args: TrainSettings) -> str | None:
             f"{folder} holds a finished model and no checkpoint to resume; choose another output_dir"
         )
     return str(max(whole, key=lambda path: int(path.name.rpartition("-")[2]))) if whole else None
-
-
-def _split_records(data: DataSettings, args: TrainSettings) -> tuple[list[Record], list[Record]]:
-    records = load_records(data.dataset_name, data.dataset_config, data.dataset_train_split)
-    if data.eval_dataset_name:
-        validation = load_records(data.eval_dataset_name, data.dataset_config, data.dataset_test_split)
-        return records, validation
-    if args.eval_strategy != "no" or args.eval_on_start:
-        return hold_out(records, data.eval_fraction)
-    return records, []
-
-
-def _open_checkpoint(source: ModelSettings, args: TrainSettings, records: list[Record]) -> Checkpoint:
-    shape = as_mapping("model_init_kwargs", args.model_init_kwargs)
-    if source.from_scratch:
-        return new_checkpoint(choose("family", str(source.family), FAMILIES), records, shape, args.max_length)
-    if shape:
-        raise InputError("model_init_kwargs shapes a new model, so it needs from_scratch")
-    return Checkpoint.open(source.model_name_or_path, source.model_revision, source.family, args.max_length)
-
-
-def _objective(checkpoint: Checkpoint, args: TrainSettings) -> Objective:
-    family = FAMILIES[checkpoint.card.family]
-    objective = OBJECTIVES[family.objective]
-    options = {name: value for name in ("cart_p", "slot_sizes") if (value := getattr(args, name))}
-    if foreign := options.keys() - names_of(objective):
-        raise InputError(f"{min(foreign)} is not a setting of the {family.name} objective")
-    return objective(checkpoint.mask_id, **options)
-
-
-def _doubt(checkpoint: Checkpoint, args: TrainSettings) -> Doubt | None:
-    if not args.doubt:
-        return None
-    if not FAMILIES[checkpoint.card.family].diffusion:
-        raise InputError("doubt is a setting of the diffusion families")
-    return Doubt(args.doubt, args.doubt_smoothing, checkpoint.mask_id, checkpoint.card.attention == "slots")
-
-
-def _fitting(
-    examples: list[Example], batcher: Batcher, context: int, kind: str, args: TrainSettings
-) -> list[Example]:
-    """The examples that fit whole. A cut one would teach a wrong prompt or a target without its end."""
-    narrow = [example for example in examples if len(example.target) < batcher.width]
-    kept = [example for example in narrow if batcher.length(example) <= context]
-    summary = (
-        f"{len(kept):,} {kind} records; left out {len(examples) - len(narrow):,} wider than width "
-        f"{batcher.width} and {len(narrow) - len(kept):,} longer than max_length {context}"
-    )
-    if examples and not kept:
-        raise InputError(summary)
-    if examples and args.should_log:
-        print(summary, file=sys.stderr)
-    return kept
 
 
 def _load_for_training(checkpoint: Checkpoint, source: ModelSettings, args: TrainSettings) -> Model:

@@ -1,6 +1,6 @@
 """transformers' Trainer, with our batches, loss and saved files."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,29 +10,42 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.trainer_utils import EvalLoopOutput
 
 from slotwise.models.model import Model
-from slotwise.train.batching import Batcher, LengthGroups
+from slotwise.train.batching import Row
 from slotwise.train.muon import Muon
 from slotwise.train.objectives import Batch
-from slotwise.train.records import Example
+from slotwise.train.plan import Plan
+from slotwise.train.rows import RowOrder
+from slotwise.train.samples import write_samples
 from slotwise.train.settings import TrainSettings
 
 
 class ObjectiveTrainer(Trainer):
-    def __init__(
-        self,
-        model: Model,
-        batcher: Batcher,
-        args: TrainSettings,
-        training: Sequence[Example],
-        validation: Sequence[Example],
-    ) -> None:
-        super().__init__(
-            model.network, args, data_collator=list, train_dataset=training, eval_dataset=validation or None
+    def __init__(self, model: Model, plan: Plan, args: TrainSettings, **options: Any) -> None:
+        self.tuned, self.plan, self.batcher, self.objective = (
+            model,
+            plan,
+            plan.batcher,
+            plan.batcher.objective,
         )
-        self.tuned, self.batcher, self.objective = model, batcher, batcher.objective
+        training = plan.training
+        if not args.dataloader_drop_last:
+            training = _shared_evenly(training, args.train_batch_size, args.world_size)
+        validation = sorted(plan.validation, key=lambda row: -self.batcher.length(row))
+        validation = _shared_evenly(validation, args.eval_batch_size, args.world_size)
+        datasets = {"train_dataset": training, "eval_dataset": validation or None}
+        super().__init__(model.network, args, data_collator=list, **datasets | options)
+        self.train_dataset, self.eval_dataset = training, validation or None
         self.model_accepts_loss_kwargs = True  # the loss is already a share of the whole step's
+        self.order = RowOrder(
+            args.train_sampling_strategy,
+            list(map(self.batcher.length, plan.training)),
+            args.rows_per_step,
+            args.seed if args.data_seed is None else args.data_seed,
+            len(training),
+        )
         if args.use_muon:
             adam = {
                 "lr": args.learning_rate,
@@ -40,53 +53,57 @@ class ObjectiveTrainer(Trainer):
                 "eps": args.adam_epsilon,
             }
             self.optimizer = Muon(model.network, args.weight_decay, **adam)
-        if validation:
-            counts = [self.objective.counts(batcher([example], epoch=0)) for example in validation]
-            self.validation_counts = torch.stack(counts).sum(0).to(args.device)
 
         # A grown vocabulary is rebuilt on loading, and a saved config is always in a stock class's terms.
         option = "save_embedding_layers" if isinstance(model.network, PeftModel) else "save_original_format"
         model.network.save_pretrained = partial(model.network.save_pretrained, **{option: False})
 
-    def _get_train_sampler(self, train_dataset: Sequence[Example] | None = None) -> Any:
-        args = self.args
-        if args.train_sampling_strategy != "group_by_length":
-            return super()._get_train_sampler(train_dataset)
-        rows_per_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-        seed = args.seed if args.data_seed is None else args.data_seed
-        return LengthGroups(
-            [self.batcher.length(example) for example in self.train_dataset], rows_per_step, seed
-        )
+    def _get_train_sampler(self, train_dataset: Sequence[Row] | None = None) -> RowOrder:
+        return self.order
 
-    def _get_eval_sampler(self, eval_dataset: Sequence[Example]) -> list[int]:
-        return sorted(range(len(eval_dataset)), key=lambda index: -self.batcher.length(eval_dataset[index]))
+    def _get_eval_sampler(self, eval_dataset: Sequence[Row]) -> range:
+        return range(len(eval_dataset))
 
     def get_batch_samples(
         self, epoch_iterator: Iterator, num_batches: int, device: torch.device
     ) -> tuple[list, Tensor]:
         """Noise one optimiser step's batches, and count the loss's denominators over all processes."""
-        epoch = int(self.state.epoch or 0)
+        self.order.epoch = epoch = int(self.state.epoch or 0)  # the iterator draws its order on first use
         batches = [
-            self.batcher(examples, epoch)
-            for _, examples in zip(range(num_batches), epoch_iterator, strict=False)
+            self.batcher(rows, epoch) for _, rows in zip(range(num_batches), epoch_iterator, strict=False)
         ]
+        return [batch._asdict() for batch in batches], self._counts(batches)
+
+    def _counts(self, batches: Iterable[Batch]) -> Tensor:
         counts = torch.stack([self.objective.counts(batch) for batch in batches]).sum(0)
-        return [batch._asdict() for batch in batches], self.accelerator.reduce(counts.to(device), "sum")
+        return self.accelerator.reduce(counts.to(self.args.device), "sum")
 
     def compute_loss(
-        self, model: nn.Module, inputs: dict[str, Tensor], num_items_in_batch: Tensor, **_: Any
+        self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Tensor, **_: Any
     ) -> Tensor:
         share = self.objective.loss(self.tuned, Batch(**inputs), num_items_in_batch, wrapped=model)
         return share * self.args.world_size  # gradients are averaged over processes
 
     @torch.no_grad()
-    def prediction_step(
-        self, model: nn.Module, examples: list[Example], *_: Any, **__: Any
-    ) -> tuple[Tensor, None, None]:
-        """Validation has fixed noise and is normalised as one batch. The caller averages over rows."""
-        batch = Batch(**self._prepare_inputs(self.batcher(examples, epoch=0)._asdict()))
-        share = self.objective.loss(self.tuned, batch, self.validation_counts, wrapped=model)
-        return share * len(self.eval_dataset) / len(examples), None, None
+    def evaluation_loop(
+        self, dataloader: Iterable[list[Row]], *_: Any, metric_key_prefix: str = "eval", **__: Any
+    ) -> EvalLoopOutput:
+        """Validation has fixed noise, and is normalised as one batch."""
+        self.model.eval()
+        own = list(dataloader)
+        counts = self._counts(self.batcher(rows, epoch=0) for rows in own)
+        share = torch.zeros((), device=self.args.device)
+        for rows in own:
+            batch = Batch(**self._prepare_inputs(self.batcher(rows, epoch=0)._asdict()))
+            share += self.objective.loss(self.tuned, batch, counts)
+            self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+        metrics = {"loss": self.accelerator.reduce(share, "sum").item()}
+        if self.args.eval_samples:
+            metrics["exact_match"] = write_samples(
+                self.tuned, self.plan.validation, self.args, self.state.global_step
+            )
+        named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
+        return EvalLoopOutput(None, None, named, sum(map(len, self.plan.validation)))
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
@@ -96,3 +113,8 @@ class ObjectiveTrainer(Trainer):
             if not isinstance(self.model, PeftModel):
                 self.tuned.renderer.tokenizer.save_pretrained(folder)
             self.tuned.card.save(folder)
+
+
+def _shared_evenly(rows: list[Row], batch_size: int, processes: int) -> list[Row]:
+    """With empty rows up to a whole batch for each process. accelerate would repeat the first ones."""
+    return rows + [()] * (-len(rows) % (batch_size * processes)) if processes > 1 else rows

@@ -18,9 +18,16 @@ IMPLEMENTATION = "slotwise"
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def visibility(attention: Attention, real: Tensor) -> Tensor:
-    """Who may see whom, [b, n or 1, n], among the tokens that `real` [b, n] marks as not padding."""
+def visibility(attention: Attention, real: Tensor, audience: Tensor | None = None) -> Tensor:
+    """Who may see whom, [b, n or 1, n], among the tokens that `real` [b, n] marks as not padding.
+
+    `audience` [b, n, 2] limits who sees each token to a range of columns. That keeps apart the records that
+    share a row, and lays out any tree of steps in depth-first order.
+    """
     visible = real[:, None, :]
+    if audience is not None:
+        columns = torch.arange(real.shape[1], device=real.device)[:, None]
+        visible = visible & (audience[:, None, :, 0] <= columns) & (columns < audience[:, None, :, 1])
     if attention == "slots":
         visible = visible.expand(-1, real.shape[1], -1).tril()
     return visible

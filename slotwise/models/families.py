@@ -8,7 +8,8 @@ from typing import Any, Literal
 from slotwise.errors import InputError
 
 # `full`: every token sees every token. `slots`: causal in fill order, with true positions.
-Attention = Literal["full", "slots"]
+# `steps`: the prompt and each thought see themselves and what came before, never what follows.
+Attention = Literal["full", "slots", "steps"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,11 @@ class Family:
     diffusion: bool = True
     end_of_turn: str | None = None
     renames: Mapping[str, str] = field(default_factory=dict)  # published tensor names to stock ones
+
+    @property
+    def attentions(self) -> tuple[Attention, ...]:
+        """Those that it can be tuned with."""
+        return ("full", "steps") if self.attention == "full" else (self.attention,)
 
     def stock_name(self, name: str) -> str:
         for pattern, replacement in self.renames.items():

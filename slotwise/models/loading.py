@@ -78,9 +78,13 @@ def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
         ) from error
 
 
-def _four_bits(dtype: torch.dtype) -> BitsAndBytesConfig:
+def require_bitsandbytes(users: str) -> None:
     if not is_bitsandbytes_available():
-        raise InputError("4-bit weights need bitsandbytes: pip install bitsandbytes")
+        raise InputError(f"{users} need bitsandbytes: pip install bitsandbytes")
+
+
+def _four_bits(dtype: torch.dtype) -> BitsAndBytesConfig:
+    require_bitsandbytes("4-bit weights")
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
 

@@ -116,5 +116,5 @@ def _keep_scored(_decoder: nn.Module, _args: tuple, kwargs: dict[str, Any], outp
     if "scored" in kwargs:
         hidden = output.last_hidden_state
         output.last_hidden_state = hidden[tuple(index.to(hidden.device) for index in kwargs["scored"])][None]
-        if cache := kwargs["shared_cache"]:
+        if cache := kwargs.get("shared_cache"):
             cache.hidden = output.last_hidden_state[0]

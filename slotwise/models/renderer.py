@@ -19,6 +19,25 @@ SEPARATOR = "\n"  # follows each finished thought
 _BREAK = "\uffff"
 
 
+class Prompt(tuple[int, ...]):
+    """Token ids that know where each thought starts, the one to come included, which `steps` attention needs.
+
+    A thought starts with the token before its text: the header's last, or the separator's. Dream reads a
+    thought's first token from there, so that token must see the thought.
+    """
+
+    starts: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tokens: Sequence[int], starts: Sequence[int] = ()) -> "Prompt":
+        """Plain token ids count as a prompt with no thoughts."""
+        if isinstance(tokens, cls):
+            return tokens
+        prompt = cls(tokens)
+        prompt.starts = tuple(starts) or (len(tokens) - 1,)
+        return prompt
+
+
 def load_tokenizer(folder: Path) -> PreTrainedTokenizerFast | None:
     if (folder / "tokenizer.json").exists():
         return PreTrainedTokenizerFast.from_pretrained(folder)
@@ -59,7 +78,7 @@ class Renderer:
     def decode(self, tokens: Sequence[int]) -> str:
         return self._encoder.decode(list(tokens), skip_special_tokens=True)
 
-    def prompt(self, messages: str | Sequence[Message], thoughts: Sequence[str] = ()) -> Tokens:
+    def prompt(self, messages: str | Sequence[Message], thoughts: Sequence[str] = ()) -> Prompt:
         """The conversation up to the assistant's header, then the thoughts so far, in the assistant's turn.
 
         A target is encoded apart: templates close a finished turn in ways the models were not trained on.
@@ -69,9 +88,11 @@ class Renderer:
         tokens = self._chat(
             tuple((message["role"], self._escape(message["content"])) for message in messages)
         )
+        starts = [len(tokens) - 1]
         for thought in thoughts:
             tokens += self.encode(thought) + self.encode(SEPARATOR)
-        return tokens
+            starts.append(len(tokens) - 1)
+        return Prompt.of(tokens, starts)
 
     def _apply_template(self, turns: tuple[tuple[str, str], ...]) -> Tokens:
         if not self._chats:

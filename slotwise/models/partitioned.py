@@ -1,0 +1,45 @@
+"""Using a model whose weights ZeRO-3 has spread over processes. With whole weights, all this does nothing."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, distributed
+
+if TYPE_CHECKING:
+    from slotwise.models.model import Model
+
+
+def _partitioned(weights: Iterable[Tensor]) -> list[Tensor]:
+    return [weight for weight in weights if hasattr(weight, "ds_id")]
+
+
+def gathered(weights: Iterable[Tensor], write: bool = False) -> AbstractContextManager[Any]:
+    """These weights, whole. Every process must ask; with `write`, the first one's changes are kept."""
+    if not (own := _partitioned(weights)):
+        return nullcontext()
+    from deepspeed import zero
+
+    return zero.GatheredParameters(own, modifier_rank=0 if write else None)
+
+
+@contextmanager
+def in_step(model: "Model") -> Iterator[None]:
+    """Let processes make unequal numbers of passes. Each needs them all, so the idle ones join in."""
+    if not _partitioned(model.network.parameters()):
+        yield
+        return
+
+    def anyone(working: bool) -> bool:
+        count = torch.tensor(int(working), device=model.device)
+        distributed.all_reduce(count)
+        return bool(count)
+
+    def announce(*_: object) -> None:
+        anyone(working=True)
+
+    with model.network.register_forward_pre_hook(announce, prepend=True):
+        yield
+    while anyone(working=False):
+        model.logits([[model.eos_id]])

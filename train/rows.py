@@ -1,0 +1,76 @@
+"""Which examples share a row, and the order in which rows are served."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset
+from torch.utils.data import Sampler
+from trl import pack_dataset
+
+from slotwise.train.batching import Batcher, Row
+from slotwise.train.records import Example
+
+_STEPS_PER_WINDOW = 50
+
+
+def share_prefixes(
+    examples: Sequence[Example], batcher: Batcher, most_records: int, most_tokens: int
+) -> list[Row]:
+    """Rows of examples with the same prompt. Sorted by their tokens, they walk its tree of thoughts."""
+    by_prompt: dict[bytes, list[Example]] = defaultdict(list)
+    for example in examples:
+        by_prompt[example.prompt[: example.starts[0]].tobytes()].append(example)
+    rows: list[Row] = []
+    for tree in by_prompt.values():
+        row: Row = ()
+        length = 0
+        for example in sorted(tree, key=lambda example: example.prompt.tolist()):
+            length += batcher.added_length(example, row[-1] if row else None)
+            if len(row) == most_records or length > most_tokens:
+                rows.append(row)
+                row, length = (), batcher.added_length(example)
+            row += (example,)
+        rows.append(row)
+    return rows
+
+
+def pack(rows: Sequence[Row], lengths: Sequence[int], most_tokens: int) -> list[Row]:
+    """Whole rows end to end, by TRL's best-fit packing of stand-ins that repeat each row's index."""
+    offsets = np.cumsum([0, *lengths])
+    stand_ins = pa.LargeListArray.from_arrays(offsets, np.arange(len(rows), dtype=np.int32).repeat(lengths))
+    packed = pack_dataset(Dataset(pa.table({"index": stand_ins})), most_tokens)
+    return [
+        tuple(itertools.chain.from_iterable(rows[index] for index in dict.fromkeys(line["index"])))
+        for line in packed
+    ]
+
+
+class RowOrder(Sampler[int]):
+    """An order that depends on the seed and on `epoch` alone, so that a resumed run keeps it.
+
+    `group_by_length` makes optimiser steps of rows with like lengths, in random order. transformers' own
+    sampler serves them from long to short, which for thought records means long runs of one step number.
+    The indices after those of `lengths`, up to `size`, always come last.
+    """
+
+    def __init__(
+        self, strategy: str, lengths: Sequence[int], rows_per_step: int, seed: int, size: int
+    ) -> None:
+        self.strategy, self.lengths, self.rows_per_step = strategy, np.array(lengths), rows_per_step
+        self.seed, self.size, self.epoch = seed, size, 0
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __iter__(self) -> Iterator[int]:
+        rng, count = np.random.default_rng([self.seed, self.epoch]), len(self.lengths)
+        order = np.arange(count) if self.strategy == "sequential" else rng.permutation(count)
+        if self.strategy == "group_by_length":
+            whole = count - count % self.rows_per_step  # a short last step stays last
+            windows = np.arange(whole) // (self.rows_per_step * _STEPS_PER_WINDOW)
+            steps = order[np.lexsort((self.lengths[order[:whole]], windows))].reshape(-1, self.rows_per_step)
+            order[:whole] = rng.permutation(steps).ravel()
+        return iter([*order.tolist(), *range(count, self.size)])
