@@ -41,6 +41,7 @@ def shipped_recipes() -> dict[str, Path]:
     return {
         path.relative_to(SHIPPED).with_suffix("").as_posix(): path
         for path in sorted(SHIPPED.glob("*/*.yaml"))
+        if path.parent.name != "accelerate"  # configs for `accelerate launch`
     }
 
 

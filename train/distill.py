@@ -20,7 +20,9 @@ from slotwise.inference.scheduler import run
 from slotwise.inference.settings import LoadSettings
 from slotwise.inference.trace_rows import Source, Trace, read_traces
 from slotwise.inference.views import Features
+from slotwise.models.loading import choose_dtype
 from slotwise.models.model import Model
+from slotwise.models.partitioned import in_step, load_frozen
 from slotwise.settings import library_versions, parse, required, setting
 from slotwise.train.records import hold_out
 
@@ -77,7 +79,7 @@ def main(argv: list[str]) -> None:
     model = _load(loading, source, processes)
 
     # The model is frozen, so its part is done once, shared among the processes. What is left is small.
-    with processes.split_between_processes(training + validation) as own:
+    with processes.split_between_processes(training + validation) as own, in_step(model):
         programs = (trace.features(model, source, settings.look_ahead) for trace in own)
         found = run(programs, loading.batch_size, loading.batch_tokens)
         by_index = dict(
@@ -108,7 +110,7 @@ def _load(loading: LoadSettings, source: Source, processes: PartialState) -> Mod
         loading.model_name_or_path, loading.adapter = source.base_model, source.adapter
         loading.model_revision = source.revision
     loading.device = loading.device or str(processes.device)
-    model = loading.load_model()
+    model = load_frozen(loading.load_model, choose_dtype(loading.dtype, torch.device(loading.device)))
     if not model.has_signature(source.signature):
         adapter = f"the adapter {source.adapter}" if source.adapter else "no adapter"
         raise InputError(f"the traces come from other weights: {source.base_model} with {adapter}")

@@ -71,7 +71,8 @@ def _open_checkpoint(source: ModelSettings, args: TrainSettings, records: list[R
         return new_checkpoint(choose("family", str(source.family), FAMILIES), records, shape, args.max_length)
     if shape:
         raise InputError("model_init_kwargs shapes a new model, so it needs from_scratch")
-    return Checkpoint.open(source.model_name_or_path, source.model_revision, source.family, args.max_length)
+    named = source.model_name_or_path, source.model_revision
+    return Checkpoint.open(*named, source.family, args.max_length, weights=not args.dry_run)
 
 
 def _attention(checkpoint: Checkpoint, source: ModelSettings, record: Record) -> Attention:

@@ -104,6 +104,9 @@ class TrainSettings(SFTConfig):
     use_cpu: bool = setting(False, "train on the CPU even if there is a GPU")
     bf16: bool | None = setting(None, "mixed precision; by default on for a GPU")
     ddp_find_unused_parameters: bool = setting(False, "every trained parameter takes part in every step")
+    dry_run: bool = setting(
+        False, "check the settings and data, show a record, and estimate steps and memory"
+    )
     packing: bool = setting(False, "lay records end to end in rows of max_length; none sees another")
     records_per_row: int = setting(16, "under steps attention, the most records of a prompt that share a row")
     eval_samples: int = setting(0, "validation records whose target the model writes at each evaluation")
@@ -133,22 +136,30 @@ class TrainSettings(SFTConfig):
             raise InputError(f"cart_p must lie between 0 and 1, not {self.cart_p}")
         if self.slot_sizes and min(self.slot_sizes) < 1:
             raise InputError(f"slot_sizes must be positive, not {self.slot_sizes}")
+        # transformers 5.23 renamed this setting.
+        name = (
+            "activation_checkpointing"
+            if hasattr(self, "activation_checkpointing")
+            else "gradient_checkpointing"
+        )
+        # What a GPU would use, for a dry run on a machine that has none.
+        self.on_gpu = {
+            "bf16": self.bf16 is not False or self.fp16,
+            "checkpointing": False not in (getattr(self, name), self.gradient_checkpointing),
+        }
         if self.use_cpu or not torch.cuda.is_available():  # TRL's defaults assume a GPU
             self.use_cpu = True
             self.bf16 = bool(self.bf16)
-            # transformers 5.23 renamed this setting.
-            name = (
-                "activation_checkpointing"
-                if hasattr(self, "activation_checkpointing")
-                else "gradient_checkpointing"
-            )
             setattr(self, name, bool(getattr(self, name) or self.gradient_checkpointing))
         self.model_init_kwargs, shape = None, self.model_init_kwargs  # transformers would accept JSON only
         self.remove_unused_columns, self.average_tokens_across_devices = False, True
         self.dataset_kwargs = {"skip_prepare_dataset": True}  # the renderer decides every token
         super().__post_init__()
         self.model_init_kwargs = shape
-        if self.n_gpu > 1:
+        if self.deepspeed_plugin is not None:  # without this, ZeRO-3 saves no model that loads
+            zero = self.deepspeed_plugin.deepspeed_config["zero_optimization"]
+            zero["stage3_gather_16bit_weights_on_model_save"] = True
+        if self.n_gpu > 1 and not self.dry_run:
             raise InputError(
                 "several GPUs are visible: start with `accelerate launch`, or set CUDA_VISIBLE_DEVICES"
             )
@@ -156,3 +167,21 @@ class TrainSettings(SFTConfig):
     @property
     def rows_per_step(self) -> int:
         return self.train_batch_size * self.gradient_accumulation_steps * self.world_size
+
+    @property
+    def zero_stage(self) -> int | None:
+        """None without DeepSpeed."""
+        return None if self.deepspeed_plugin is None else self.deepspeed_plugin.zero_stage
+
+
+def check_together(source: ModelSettings, args: TrainSettings) -> None:
+    """Refuse what DeepSpeed would fail on late, or silently do otherwise."""
+    if args.zero_stage is None:
+        return
+    if args.use_muon:
+        raise InputError("use_muon needs whole matrices, which DeepSpeed divides; use DDP")
+    if args.zero_stage == 3 and (source.load_in_4bit or source.load_in_8bit):
+        raise InputError("ZeRO-3 cannot divide quantised weights as they load; use DDP or ZeRO-2")
+    offloads = args.deepspeed_plugin.offload_optimizer_device in ("cpu", "nvme")
+    if offloads and not args.optim.startswith("adamw_torch"):
+        raise InputError(f"an offloaded optimiser is always DeepSpeed's AdamW; drop optim {args.optim.value}")

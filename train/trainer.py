@@ -9,9 +9,10 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 from transformers import Trainer
-from transformers.trainer import TRAINING_ARGS_NAME
-from transformers.trainer_utils import EvalLoopOutput
+from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput
 
+from slotwise.models.adapters import check_saved
 from slotwise.models.model import Model
 from slotwise.train.batching import Row
 from slotwise.train.muon import Muon
@@ -105,12 +106,31 @@ class ObjectiveTrainer(Trainer):
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
         return EvalLoopOutput(None, None, named, sum(map(len, self.plan.validation)))
 
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        # Resumed from its last checkpoint, a run that ended within an epoch would take another step.
+        if self.state.global_step < self.state.max_steps:
+            super()._run_epoch(*args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """A checkpoint counts as whole once it has its state, which the first process writes last."""
+        if self.args.should_save:
+            folder = Path(self.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
+            (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
+        self.accelerator.wait_for_everyone()
+        super()._save_checkpoint(*args, **kwargs)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()  # it is the last file of the other processes
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
         if self.args.should_save:
             folder = Path(output_dir or self.args.output_dir)
             (folder / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # a pickle, and it holds the hub token
-            if not isinstance(self.model, PeftModel):
+            if isinstance(self.model, PeftModel):
+                check_saved(self.model, folder)
+            else:
                 self.tuned.renderer.tokenizer.save_pretrained(folder)
             self.tuned.card.save(folder)
 

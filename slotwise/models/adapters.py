@@ -1,5 +1,6 @@
 """LoRA adapters, ours or trained on the authors' classes."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -12,25 +13,27 @@ from peft import (
     load_peft_weights,
     set_peft_model_state_dict,
 )
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from peft.utils.other import get_pattern_key
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from slotwise.errors import InputError
 from slotwise.models.families import Family
+from slotwise.models.partitioned import gathered
 
 ADAPTER_CONFIG = "adapter_config.json"
 _PREFIX = "base_model.model."
 _LORA_A = re.compile(rf"{re.escape(_PREFIX)}(.+)\.(?:lora_A\.weight|lora_embedding_A)")
 
 
-def new_adapter(network: Any, config: LoraConfig) -> PeftModel:
+def new_adapter(network: Any, config: LoraConfig, in_float32: bool = True) -> PeftModel:
     """Wrap the network in an adapter to be trained."""
     if not isinstance(config.target_modules, str):  # PEFT is content if any one name matches
         names = [f".{name}" for name, _ in network.named_modules()]
         for target in config.target_modules:
             if not any(name.endswith(f".{target}") for name in names):
                 raise InputError(f"no module is called {target!r}; lora_target_modules takes Llama's names")
-    return get_peft_model(network, config)
+    return get_peft_model(network, config, autocast_adapter_dtype=in_float32)
 
 
 def attach_adapter(network: Any, folder: Path, family: Family) -> PeftModel:
@@ -51,8 +54,11 @@ def attach_adapter(network: Any, folder: Path, family: Family) -> PeftModel:
 
     # Training under autocast multiplied by the adapter in the network's dtype, so inference does too.
     tuned = get_peft_model(network, config, autocast_adapter_dtype=False)
+    tensors = {family.stock_name(key): tensor for key, tensor in published.items()}
+    overwritten = [weight for name, weight in tuned.named_parameters() if name in tensors]  # a stored head
     try:
-        landed = set_peft_model_state_dict(tuned, {family.stock_name(key): t for key, t in published.items()})
+        with gathered(overwritten, write=True):
+            landed = set_peft_model_state_dict(tuned, tensors)
     except RuntimeError as error:
         raise InputError(
             f"the adapter in {folder} is for another model: {str(error).splitlines()[1].strip()}"
@@ -60,6 +66,14 @@ def attach_adapter(network: Any, folder: Path, family: Family) -> PeftModel:
     if lost := [*landed.unexpected_keys, *(key for key in landed.missing_keys if "lora_" in key)]:
         raise InputError(f"the adapter in {folder} is incomplete or for another model: see {lost[0]}")
     return tuned
+
+
+def check_saved(network: PeftModel, folder: Path) -> None:
+    """Weights that are spread over processes can be saved as empty tensors without any error."""
+    with safe_open(folder / SAFETENSORS_WEIGHTS_NAME, "pt") as file:
+        saved = sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
+    if saved < (trained := network.get_nb_trainable_parameters()[0]):
+        raise OSError(f"the adapter saved in {folder} has {saved:,} of its {trained:,} weights")
 
 
 def _retarget(config: Any, tensors: dict[str, Any], family: Family) -> None:

@@ -1,6 +1,7 @@
 """Opening checkpoints as they are published, on transformers' own classes."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig
+from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.utils import is_bitsandbytes_available
 
 from slotwise.errors import InputError, choose
@@ -18,12 +20,14 @@ from slotwise.models.attention import IMPLEMENTATION
 from slotwise.models.card import Card
 from slotwise.models.families import FAMILIES, Family, recognise
 from slotwise.models.model import Model
+from slotwise.models.partitioned import gathered
 from slotwise.models.renderer import Renderer, load_tokenizer
 
 MASK_TOKEN = "<|mask|>"
 ALL_DEVICES = "auto"
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_HUB_FILES = ["*.json", "*.jinja", "merges.txt", "model*.safetensors", "adapter_model.*"]
+SMALL_FILES = ("*.json", "*.jinja", "merges.txt")
+_HUB_FILES = (*SMALL_FILES, "model*.safetensors", "adapter_model.*")
 
 
 def load(
@@ -43,7 +47,7 @@ def load(
     spreads the layers over all GPUs. `max_length` replaces the checkpoint's context length.
     """
     name = str(model_name_or_path)
-    placement = dtype, device, _four_bits(_dtype(dtype, _device(device))) if load_in_4bit else None
+    placement = dtype, device, _four_bits(choose_dtype(dtype, _device(device))) if load_in_4bit else None
     if adapter is None:
         folder = locate(name, revision)
         if not (folder / ADAPTER_CONFIG).exists():
@@ -65,12 +69,14 @@ def load(
     return model
 
 
-def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """The local folder of a path or a hub id."""
+def locate(
+    name: str | os.PathLike[str], revision: str | None = None, files: Sequence[str] = _HUB_FILES
+) -> Path:
+    """The local folder of a path, or of a hub id with these of its files."""
     if Path(name).is_dir():
         return Path(name)
     try:
-        return Path(snapshot_download(str(name), revision=revision, allow_patterns=_HUB_FILES))
+        return Path(snapshot_download(str(name), revision=revision, allow_patterns=list(files)))
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise InputError(
@@ -88,7 +94,7 @@ def _four_bits(dtype: torch.dtype) -> BitsAndBytesConfig:
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
 
-def _dtype(name: str | torch.dtype | None, device: torch.device) -> torch.dtype:
+def choose_dtype(name: str | torch.dtype | None, device: torch.device) -> torch.dtype:
     if name is None or name == "auto":
         return torch.float32 if device.type == "cpu" else torch.bfloat16
     return choose("dtype", name, DTYPES) if isinstance(name, str) else name
@@ -120,9 +126,13 @@ class Checkpoint:
         revision: str | None = None,
         family: str | None = None,
         max_length: int | None = None,
+        weights: bool = True,
     ) -> "Checkpoint":
-        """`family` makes a diffusion model of an autoregressive one; any other checkpoint must be of it."""
-        folder = locate(name, revision)
+        """`family` makes a diffusion model of an autoregressive one; any other checkpoint must be of it.
+
+        Without `weights`, those of a model on the hub are not downloaded.
+        """
+        folder = locate(name, revision, _HUB_FILES if weights else SMALL_FILES)
         if not (folder / "config.json").exists():
             raise InputError(f"{name} is not a checkpoint: it has no config.json")
         published, stock = recognise(read_json(folder / "config.json"))
@@ -170,12 +180,16 @@ class Checkpoint:
         quantization_config: Any = None,
     ) -> Model:
         spread, device = device == ALL_DEVICES, _device(device)
-        dtype = _dtype(dtype, device)
+        dtype = choose_dtype(dtype, device)
         if self.folder is None:
             with device:
                 network = AutoModelForCausalLM.from_config(
                     self.config, dtype=dtype, attn_implementation=IMPLEMENTATION
                 )
+        elif is_deepspeed_zero3_enabled():
+            # Each layer is divided as it is built. That draws random numbers, which whole weights do not.
+            with torch.random.fork_rng(devices=[]):
+                network = self._read_weights(dtype=dtype)
         else:
             layout = ALL_DEVICES if spread else {"": device}
             network = self._read_weights(
@@ -239,4 +253,5 @@ def _grow_vocabulary(network: Any, size: int) -> None:
     known = network.config.vocab_size
     network.resize_token_embeddings(size, mean_resizing=False)
     for layer in (network.get_input_embeddings(), network.get_output_embeddings()):
-        layer.weight[known:] = layer.weight[:known].mean(0)
+        with gathered([layer.weight], write=True):
+            layer.weight[known:] = layer.weight[:known].mean(0)

@@ -12,6 +12,7 @@ from slotwise.errors import InputError
 from slotwise.models.attention import Cache, additive_mask, visibility
 from slotwise.models.card import Card
 from slotwise.models.families import FAMILIES, Family
+from slotwise.models.partitioned import gathered
 from slotwise.models.renderer import Renderer
 
 _SIGNATURE = 8
@@ -29,7 +30,7 @@ class Model:
 
     def __post_init__(self) -> None:
         self.network.get_decoder().register_forward_hook(_keep_scored, with_kwargs=True)
-        self.dtype: torch.dtype = self.network.get_input_embeddings().weight.dtype
+        self._embeddings = self.network.get_input_embeddings()
 
     def __repr__(self) -> str:
         return f"Model({self.card})"
@@ -37,6 +38,10 @@ class Model:
     @property
     def family(self) -> Family:
         return FAMILIES[self.card.family]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._embeddings.weight.dtype  # DeepSpeed may change it after loading
 
     @property
     def device(self) -> torch.device:
@@ -55,9 +60,10 @@ class Model:
     @property
     def signature(self) -> list[float]:
         """A few weights of the base and of the adapter, which tell models apart in any dtype."""
-        adapted = [weight for name, weight in self.network.named_parameters() if "lora_B" in name]
-        weights = [self.network.get_input_embeddings().weight[self.eos_id], *adapted[-1:]]
-        return [value for weight in weights for value in weight.flatten()[:_SIGNATURE].tolist()]
+        adapted = [weight for name, weight in self.network.named_parameters() if "lora_B" in name][-1:]
+        with gathered([self._embeddings.weight, *adapted]):
+            weights = [self._embeddings.weight[self.eos_id], *adapted]
+            return [value for weight in weights for value in weight.flatten()[:_SIGNATURE].tolist()]
 
     def has_signature(self, signature: list[float]) -> bool:
         own = self.signature

@@ -1,11 +1,13 @@
 """Using a model whose weights ZeRO-3 has spread over processes. With whole weights, all this does nothing."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
+from accelerate.utils import DeepSpeedPlugin, parse_flag_from_env
 from torch import Tensor, distributed
+from transformers.integrations import HfDeepSpeedConfig
 
 if TYPE_CHECKING:
     from slotwise.models.model import Model
@@ -43,3 +45,21 @@ def in_step(model: "Model") -> Iterator[None]:
         yield
     while anyone(working=False):
         model.logits([[model.eos_id]])
+
+
+def load_frozen(load: Callable[[], "Model"], dtype: torch.dtype) -> "Model":
+    """A model that is not trained, divided among the processes if `accelerate launch` asks for ZeRO-3."""
+    if not parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") or (plugin := DeepSpeedPlugin()).zero_stage != 3:
+        return load()
+    import deepspeed
+
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "zero_optimization": {"stage": 3, "offload_param": {"device": plugin.offload_param_device}},
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "fp16": {"enabled": dtype == torch.float16},
+    }
+    announced = HfDeepSpeedConfig(config)  # transformers divides what it loads for as long as this lives
+    model = load()
+    deepspeed.initialize(model=model.network, config=announced.config)
+    return model

@@ -1,0 +1,101 @@
+"""`--dry_run`: what a run would train on, for how long and in how much memory, without its weights."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+
+import torch
+from transformers.integrations import unset_hf_deepspeed_config
+from trl import get_peft_config
+
+from slotwise.inference.report import printable
+from slotwise.models.adapters import new_adapter
+from slotwise.train.memory import GIB, BatchShape, Job
+from slotwise.train.objectives import UNSCORED
+from slotwise.train.plan import Plan
+from slotwise.train.records import Example
+from slotwise.train.settings import ModelSettings, TrainSettings
+
+_USUAL_GPUS = 8
+_LEGEND = "[x] masked and scored   {x} visible and scored   <fill*N> N tokens of EOS fill   | a step opens"
+
+
+def describe(plan: Plan, source: ModelSettings, args: TrainSettings) -> str:
+    card, rows = plan.checkpoint.card, plan.training
+    job = _job(plan, source, args)
+    examples = [example for row in rows for example in row]
+    lengths = sorted(map(plan.batcher.length, rows))
+    in_epoch = (math.floor if args.dataloader_drop_last else math.ceil)(len(rows) / args.rows_per_step)
+    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * in_epoch)
+    trained, total = (job.network.num_parameters(only_trainable=only) for only in (True, False))
+    # One that shows earlier thoughts, if any does, and still fits a screen.
+    shown = sorted(examples[:100], key=lambda example: len(example.prompt))[min(len(examples), 100) // 2]
+    lines = [
+        f"Model    {card.base_model or 'new'}: {card.family}, {card.attention} attention",
+        f"Trained  {trained:,} of {total:,} weights",
+        f"Data     {len(examples):,} {card.unit} records of width {card.width} in {len(rows):,} rows; "
+        f"{sum(lengths):,} tokens an epoch, and at most {lengths[-1]:,} in a row",
+        f"Steps    {steps:,} of {args.rows_per_step:,} rows each; {in_epoch:,} make an epoch",
+        "",
+        f"Record {shown.number + 1} as the model sees it:",
+        _LEGEND,
+        "",
+        printable("".join(_marked(plan, shown))),
+        "",
+        *_memory(plan, job, lengths[-1], args),
+    ]
+    return "\n".join(lines)
+
+
+def _job(plan: Plan, source: ModelSettings, args: TrainSettings) -> Job:
+    unset_hf_deepspeed_config()  # ZeRO-3 would allocate the weights
+    with torch.device("meta"):
+        network = dataclasses.replace(plan.checkpoint, folder=None).load(device="meta").network
+        if source.use_peft:
+            network = new_adapter(network, get_peft_config(source))
+    halved = source.dtype in ("bfloat16", "float16") or (source.dtype != "float32" and args.on_gpu["bf16"])
+    return Job(
+        network=network,
+        bytes_per_value=2 if halved else 4,
+        quantised_bits=4 if source.load_in_4bit else 8 if source.load_in_8bit else None,
+        state_bytes=2 if "8bit" in args.optim else 8,
+        checkpointing=args.on_gpu["checkpointing"],
+        dropout=bool(source.use_peft and source.lora_dropout),
+    )
+
+
+def _marked(plan: Plan, example: Example) -> Iterator[str]:
+    assert plan.checkpoint.text is not None
+    decode, batcher = plan.checkpoint.text.tokenizer.decode, plan.batcher
+    steps = itertools.pairwise((0, *example.starts, len(example.prompt)))
+    yield "|".join(decode(example.prompt[start:end]) for start, end in steps)
+
+    # The first epoch in which about half is masked shows the most.
+    epochs = (batcher.noise(example, epoch) for epoch in range(100))
+    noised = next((own for own in epochs if 0.3 < own.rate < 0.7), batcher.noise(example, 0))
+    cells = []
+    for token, offset, label in zip(noised.tokens, noised.offsets, noised.labels, strict=True):
+        masked = batcher.objective.noisy and token == plan.checkpoint.mask_id
+        text = None if offset > len(example.target) else decode([label if masked else token])
+        cells.append(("[{}]" if masked else "{}" if label == UNSCORED else "{{{}}}", text))
+    for (form, text), run in itertools.groupby(cells):
+        count = len(list(run))
+        yield form.format(f"<fill*{count}>") if text is None else form.format(text) * count
+
+
+def _memory(plan: Plan, job: Job, longest: int, args: TrainSettings) -> Iterator[str]:
+    rows = min(args.train_batch_size, len(plan.training))
+    scored = rows * max(sum(map(plan.batcher.target_length, row)) for row in plan.training)
+    yield f"Estimated peak GPU memory in GiB, for {rows} rows of {longest:,} tokens with {scored:,} scored:"
+    yield ""
+    yield f"{'':18}{'weights':>9}{'optimiser':>11}{'activations':>13}{'total':>8}"
+    count = args.world_size if args.world_size > 1 else _USUAL_GPUS
+    layouts = {"one GPU": (1, 0), f"DDP on {count}": (count, 0), f"ZeRO-2 on {count}": (count, 2)}
+    if not job.quantised_bits:
+        layouts[f"ZeRO-3 on {count}"] = count, 3
+    for name, layout in layouts.items():
+        parts = [part / GIB for part in job.estimate(BatchShape(rows, longest, scored), *layout)]
+        yield f"{name:18}{parts[0]:9.1f}{parts[1]:11.1f}{parts[2]:13.1f}{sum(parts):8.1f}"
+    yield ""
+    yield "CUDA and its allocator need room besides: allow a tenth more, and 1 GiB."

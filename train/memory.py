@@ -1,0 +1,72 @@
+"""An estimate of the GPU memory that training allocates at its peak, from the tensors that it keeps."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import nn
+
+GIB = 2**30
+_ZERO_BUFFERS = 2 * GIB  # DeepSpeed's default buckets, and as much again for ZeRO-3's gathered weights
+
+
+class BatchShape(NamedTuple):
+    rows: int
+    length: int
+    scored: int
+
+
+class Estimate(NamedTuple):
+    """In bytes, on each GPU."""
+
+    weights: float
+    optimiser: float  # with the gradients
+    activations: float  # with the logits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    network: Any  # with its adapter, on any device
+    bytes_per_value: int = 2  # of frozen weights and activations
+    quantised_bits: int | None = None
+    state_bytes: int = 8  # of the optimiser, for each trained weight
+    checkpointing: bool = True
+    dropout: bool = False
+
+    def estimate(self, batch: BatchShape, processes: int = 1, zero_stage: int = 0) -> Estimate:
+        weights = list(self.network.parameters())
+        trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+        frozen = self.bytes_per_value * (sum(weight.numel() for weight in weights) - trained)
+        if self.quantised_bits:  # with a float32 scale for every 64 weights
+            quantised = sum(m.weight.numel() for m in self._linears() if not m.weight.requires_grad)
+            frozen -= quantised * (self.bytes_per_value - self.quantised_bits / 8 - 4 / 64)
+        if not zero_stage:  # float32, with autocast's copy; DDP copies the gradients into its buckets
+            gradients = 4 if processes == 1 else 8
+            return Estimate(
+                frozen + 6 * trained, (gradients + self.state_bytes) * trained, self._activations(batch)
+            )
+        whole = frozen + self.bytes_per_value * trained
+        shared = (self.bytes_per_value + 8 + self.state_bytes) * trained / processes  # and float32 copies
+        own = whole / processes + _ZERO_BUFFERS if zero_stage == 3 else whole
+        return Estimate(own, shared + _ZERO_BUFFERS, self._activations(batch))
+
+    def _linears(self) -> list[nn.Linear]:
+        head = set(self.network.get_output_embeddings().modules())
+        return [m for m in self.network.modules() if isinstance(m, nn.Linear) and m not in head]
+
+    def _activations(self, batch: BatchShape) -> float:
+        config, size = self.network.config, self.bytes_per_value
+        layers, hidden = config.num_hidden_layers, config.hidden_size
+        inner = getattr(config, "intermediate_size", None) or 4 * hidden
+        inputs = sum(m.in_features for m in self._linears() if m.weight.requires_grad) / layers
+        layer = 2 * 4 * hidden  # for each token: the norms' inputs, in float32
+        layer += size * (4 * hidden + 3 * inner)  # attention's three inputs and its output; the gate's three
+        layer += (size + self.dropout) * inputs  # of each trained matrix
+        if config.model_type == "qwen3":  # the norms of queries and keys
+            layer += 4 * config.head_dim * (config.num_attention_heads + config.num_key_value_heads)
+        tokens = batch.rows * batch.length
+        masks = 2 * size * tokens * batch.length
+        logits = 3 * 4 * batch.scored * config.vocab_size  # log-probabilities and two gradients, in float32
+        if not self.checkpointing:
+            return masks + tokens * layers * layer + logits
+        # One layer is recomputed at a time, when the logits are gone. Its gradients add about half.
+        return masks + tokens * layers * size * hidden + max(logits, 1.5 * tokens * layer)
