@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from random import Random
-from string import ascii_uppercase
 
 from slotwise.files import Row
 from slotwise.tasks import Task
@@ -44,7 +43,7 @@ def comparison_records(
         candidates = list(dict.fromkeys([*one_of_each, *shuffled]))[:most]
         rng.shuffle(candidates)
         verdicts = [judged[thought] for thought in candidates]
-        letter = rng.choice([letter for letter, good in zip(ascii_uppercase, verdicts, strict=False) if good])
+        letter = rng.choice([letter for letter, good in zip(task.labels, verdicts, strict=False) if good])
         record = _record(task.comparison(statement, earlier, tuple(candidates)), (), letter)
         # `thoughts` would be rendered as the evaluator's own words, so the state has a field of its own.
         yield record | {

@@ -20,6 +20,9 @@ class BuilderSettings(ProblemSettings):
     output: Path = required("the file to write")
     split: Split = setting("train", "which problems; a --data file without splits is used whole")
     exclude: list[Path] = field(default_factory=list, metadata={"help": "files of problems to leave out"})
+    exclude_held_out: list[Path] = field(
+        default_factory=list, metadata={"help": "the same, but a file's own training problems stay in"}
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -27,7 +30,7 @@ class BuilderSettings(ProblemSettings):
             raise InputError(f"the output would overwrite the input {self.output}")
 
     def inputs(self) -> list[Path | None]:
-        return [self.data, *self.exclude, *self.open_task().files.values()]
+        return [self.data, *self.exclude, *self.exclude_held_out, *self.open_task().files.values()]
 
 
 class Seen:
@@ -50,7 +53,11 @@ def select(
 ) -> Iterator[Problem]:
     """The problems to build from. Each one that is passed over is counted in `left_out`, by its reason."""
     offered = task.problems(settings.split, settings.data)
-    tests = task.held_out(settings.data, bool(settings.exclude)) if settings.split != "test" else ()
+    tests = (
+        task.held_out(settings.data, bool(settings.exclude or settings.exclude_held_out))
+        if settings.split != "test"
+        else ()
+    )
     banned = dict.fromkeys(trained, "trained on")
     banned |= dict.fromkeys(task.reserved if settings.split != "test" else (), "in the test set")
     banned |= {
@@ -58,6 +65,7 @@ def select(
         for reason, problems in (
             ("in the test set", tests),
             *(("excluded", task.read(p)) for p in settings.exclude),
+            *(("excluded", _held_out(task.read(p))) for p in settings.exclude_held_out),
         )
         for problem in problems
         for name in (task.problem_id(problem.statement), *problem.aliases)
@@ -74,6 +82,10 @@ def select(
                     yield problem
 
     return itertools.islice(allowed(), settings.limit)
+
+
+def _held_out(problems: Iterable[Problem]) -> Iterator[Problem]:
+    return (problem for problem in problems if problem.split != "train")
 
 
 def describe(left_out: Counter[str]) -> str:

@@ -12,6 +12,7 @@ from slotwise.settings import required, setting
 from slotwise.tasks import Task
 
 if TYPE_CHECKING:
+    from slotwise.inference.evaluators.base import Evaluator
     from slotwise.inference.method import Method
     from slotwise.inference.settings import InferenceSettings
     from slotwise.models.model import Model
@@ -51,7 +52,7 @@ class ServerTeacher(ServerSettings):
         for index, reply in self._server.replies(
             list(map(task.prompt, statements)), seed=seed, **self._sampling()
         ):
-            yield index, Attempt(*reply)
+            yield index, Attempt(reply.text, reply.finished)
 
     def _sampling(self) -> Row:
         return {"temperature": self.temperature, "top_p": self.top_p, "max_tokens": self.max_new_tokens}
@@ -77,11 +78,8 @@ class LocalTeacher:
         return getattr(self.method, "temperature", 0) > 0
 
     def identity(self) -> Row:
-        settings = asdict(self.shared) | asdict(self.method)
-        return {
-            name: settings[name]
-            for name in settings.keys() - {"seed", "device", "batch_size", "batch_tokens"}
-        }
+        settings = self.shared.identity() | asdict(self.method)
+        return {name: value for name, value in settings.items() if name != "seed"}
 
     def attempts(self, task: Task, statements: list[str], seed: int) -> Iterator[tuple[int, Attempt]]:
         from slotwise.inference.generation import stream
@@ -92,5 +90,5 @@ class LocalTeacher:
             yield index, Attempt(result.text or "", result.finished, result.thoughts)
 
     @cached_property
-    def _models(self) -> "tuple[Model, Model | None]":
+    def _models(self) -> "tuple[Model, Evaluator | None]":
         return self.shared.load_models()

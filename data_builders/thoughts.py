@@ -25,18 +25,21 @@ from slotwise.models.card import Unit
 from slotwise.settings import parse, required, setting
 from slotwise.tasks import Problem, Task
 
+CANDIDATES = 8
+
 
 @dataclass(kw_only=True)
 class ThoughtsSettings(BuilderSettings):
     output: Path = required("the .jsonl or .parquet file to write")
     unit: Unit | None = setting(
-        None, "the target: the next step, a whole solution, or an evaluator's reply; by default the task's"
+        None,
+        "the target: a step, a whole solution, Yes or No, or a letter; by default the task's",
     )
     chains: Path | None = setting(
         None, "the output of `slotwise sample`, in place of the task's own solutions"
     )
     candidates: int | None = setting(
-        None, "with --unit verdict: ask for a choice among up to this many next steps, not for Yes or No"
+        None, f"with --unit choice: the most next steps in a question; by default {CANDIDATES}"
     )
     any_move: bool = setting(
         False, "also keep legal steps that lead nowhere; such records teach the rules alone"
@@ -54,12 +57,14 @@ class ThoughtsSettings(BuilderSettings):
         self.unit = self.unit or task.unit
         if not all(0 <= share <= 1 for share in self.step_shares or ()):
             raise InputError(f"step_shares must lie between 0 and 1, not {self.step_shares}")
-        if self.candidates is not None and (self.unit != "verdict" or not 2 <= self.candidates <= 26):
-            raise InputError("candidates must be 2 to 26, and goes with --unit verdict")
+        most = len(task.labels)
+        if self.candidates is not None and (self.unit != "choice" or not 2 <= self.candidates <= most):
+            raise InputError(f"candidates must be 2 to {most}, and goes with --unit choice")
         if self.any_move and (self.unit != "thought" or self.chains or not task.lists_moves):
             raise InputError("any_move applies only to thought records that come from a search")
-        if not self.chains and not (task.lists_moves if self.unit == "verdict" else task.has_solutions):
-            lacking = "search that lists wrong steps" if self.unit == "verdict" else "worked solutions"
+        judging = self.unit in ("verdict", "choice")
+        if not self.chains and not (task.lists_moves if judging else task.has_solutions):
+            lacking = "search that lists wrong steps" if judging else "worked solutions"
             raise InputError(
                 f"{task.name} has no {lacking}; run `slotwise sample`, and give its output as --chains"
             )
@@ -78,9 +83,11 @@ def _records(
         return thought_records(
             task, statement, (source.moves if settings.any_move else source.steps)(problem)
         )
-    if settings.candidates:
+    if settings.unit == "choice":
         rng = Random(f"{settings.seed} {statement}")
-        return comparison_records(task, statement, source.moves(problem), settings.candidates, rng)
+        return comparison_records(
+            task, statement, source.moves(problem), settings.candidates or CANDIDATES, rng
+        )
     return verdict_records(task, statement, source.moves(problem), asked.add)
 
 

@@ -2,6 +2,8 @@
 
 from slotwise.inference.autoregressive import Autoregressive
 from slotwise.inference.denoise import Denoise
+from slotwise.inference.evaluators.diagnostics import OracleEvaluator, RandomEvaluator
+from slotwise.inference.evaluators.server import ServerEvaluator
 from slotwise.inference.generation import generate
 from slotwise.inference.infill import Infill
 from slotwise.inference.method import Method, Result
@@ -21,10 +23,13 @@ __all__ = [
     "Denoise",
     "Infill",
     "Method",
+    "OracleEvaluator",
     "Prior",
+    "RandomEvaluator",
     "RandomOrder",
     "Result",
     "Sequential",
+    "ServerEvaluator",
     "Think",
     "generate",
 ]

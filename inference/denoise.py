@@ -60,8 +60,8 @@ class Denoise(SamplingMethod):
         if self.order_temperature and self.order not in _RANKED:
             raise InputError(f"order_temperature needs an order that ranks: {', '.join(_RANKED)}")
 
-    def check(self, model: Model, evaluator: Model | None) -> None:
-        super().check(model, evaluator)
+    def check(self, model: Model) -> None:
+        super().check(model)
         needs_full_attention = {
             "steps": self.steps,
             "threshold": self.threshold is not None,

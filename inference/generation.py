@@ -9,6 +9,8 @@ from typing import Any
 from slotwise.errors import InputError
 from slotwise.inference.autoregressive import Autoregressive
 from slotwise.inference.denoise import Denoise
+from slotwise.inference.evaluators.base import Evaluator
+from slotwise.inference.evaluators.local import LocalEvaluator
 from slotwise.inference.method import Job, Method, Result
 from slotwise.inference.scheduler import Program, metered, run
 from slotwise.inference.think import Think
@@ -27,7 +29,7 @@ def generate(
     method: Method | None = None,
     *,
     task: Task | str | None = None,
-    evaluator: Model | None = None,
+    evaluator: Model | Evaluator | None = None,
     templates: Sequence[Template] | None = None,
     batch_size: int = BATCH_SIZE,
     batch_tokens: int | None = None,
@@ -45,6 +47,7 @@ def generate(
         prompts = [prompts]
     task = task if isinstance(task, Task) else get_task(task or model.card.task)
     method = method or Denoise()
+    evaluator = LocalEvaluator(evaluator) if isinstance(evaluator, Model) else evaluator
     results = dict(stream(model, prompts, method, task, evaluator, batch_size, batch_tokens, templates))
     return [results[index] for index in range(len(prompts))]
 
@@ -54,7 +57,7 @@ def stream(
     prompts: Sequence[str | Sequence[int]],
     method: Method,
     task: Task,
-    evaluator: Model | None,
+    evaluator: Evaluator | None,
     batch_size: int,
     batch_tokens: int | None,
     templates: Sequence[Template] | None = None,
@@ -62,7 +65,11 @@ def stream(
     """Each prompt's index and result, as it finishes. Every prompt is checked before any runs."""
     if batch_size < 1:
         raise InputError(f"batch_size must be at least 1, not {batch_size}")
-    method.check(model, evaluator)
+    method.check(model)
+    if isinstance(method, Think):
+        if evaluator is None:
+            raise InputError("think needs an evaluator: a language model that picks among the proposals")
+        method.judge_of(task, evaluator)
     forms = (
         [()] * len(prompts) if templates is None else _read_templates(model, method, templates, len(prompts))
     )
@@ -81,7 +88,7 @@ def _program(
     template: Tokens,
     method: Method,
     task: Task,
-    evaluator: Model | None,
+    evaluator: Evaluator | None,
 ) -> Program[Result]:
     # Seeded by the problem itself, so that its result does not depend on its place or its neighbours.
     if isinstance(prompt, str):

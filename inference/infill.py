@@ -35,8 +35,8 @@ class Infill(SamplingMethod):
         require_at_least(1, self, "slot_size", "slots_per_block")
         require_probability(self, "slot_threshold", "token_threshold")
 
-    def check(self, model: Model, evaluator: Model | None) -> None:
-        super().check(model, evaluator)
+    def check(self, model: Model) -> None:
+        super().check(model)
         if model.card.attention != "slots":
             raise InputError("infill needs a model with slots attention, such as ReFusion; use denoise")
 

@@ -8,17 +8,14 @@ from typing import Any, ClassVar, NamedTuple
 from slotwise.errors import InputError, require_at_least, require_probability
 from slotwise.inference.canvas import Canvas
 from slotwise.inference.decisions import Decision, Planning
+from slotwise.inference.evaluators.base import Evaluator
 from slotwise.inference.queries import Sampling
 from slotwise.inference.scheduler import Program
+from slotwise.inference.tree import Candidate, Tally
 from slotwise.models.model import Model
 from slotwise.models.renderer import Tokens
 from slotwise.settings import setting
 from slotwise.tasks.base import Task, Thoughts
-
-
-class Candidate(NamedTuple):
-    thoughts: Thoughts
-    score: float  # the evaluator's probability that the chain is on its way to a solution
 
 
 @dataclass
@@ -30,6 +27,8 @@ class Result:
     decisions: list[Decision] = field(default_factory=list, repr=False)  # of the slot methods
     candidates: list[list[Candidate]] = field(default_factory=list)  # `think`: each step's, best first
     forward_tokens: int = 0  # tokens that went through a network, padding and cached ones aside
+    dropped: list[Candidate] = field(default_factory=list, repr=False)  # `think`: illegal or merged
+    tally: Tally | None = None  # of `think`
 
     @property
     def slot_order(self) -> list[int]:
@@ -44,7 +43,7 @@ class Job(NamedTuple):
     """All that a method gets of a problem. There is no reference answer in it."""
 
     model: Model
-    evaluator: Model | None
+    evaluator: Evaluator | None
     task: Task
     statement: str
     rng: Random
@@ -52,9 +51,9 @@ class Job(NamedTuple):
     def prompt(self, thoughts: Thoughts = ()) -> Tokens:
         return self.model.renderer.prompt(self.task.prompt(self.statement), thoughts)
 
-    def chain_result(self, thoughts: Thoughts, finished: bool) -> Result:
+    def chain_result(self, thoughts: Thoughts, finished: bool, **search: Any) -> Result:
         text = "\n".join(thoughts)
-        return Result(text, list(self.model.renderer.encode(text)), finished, list(thoughts))
+        return Result(text, list(self.model.renderer.encode(text)), finished, list(thoughts), **search)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,14 +72,14 @@ class Method(ABC):
     def check_files(self) -> None:  # noqa: B027
         """Refuse unusable files of the method's own, before any model is loaded."""
 
-    def check(self, model: Model, evaluator: Model | None) -> None:
+    def check(self, model: Model) -> None:
         """Refuse models that this method cannot use."""
         if self.needs_diffusion and not model.family.diffusion:
             raise InputError(
                 f"{self.name} needs a diffusion model; run this one with the method autoregressive, "
                 "or tune it with `--family dream`"
             )
-        if model.card.unit == "verdict":
+        if model.card.unit in ("verdict", "choice"):
             raise InputError("this model was trained as an evaluator, not to write thoughts or answers")
 
     def trained_problems(self) -> list[str]:
@@ -117,9 +116,7 @@ class Method(ABC):
             thoughts += (thought,)
             decisions += step.decisions
             finished = job.task.finished(job.statement, thoughts)
-        result = job.chain_result(thoughts, finished)
-        result.decisions = decisions
-        return result
+        return job.chain_result(thoughts, finished, decisions=decisions)
 
 
 @dataclass(frozen=True, kw_only=True)

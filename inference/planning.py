@@ -147,8 +147,8 @@ class GuidedMethod(SlotMethod):
         if self.network and (fitted := self.network.card.slot_size) != self.slot_size:
             raise InputError(f"the prior was fitted for slot_size {fitted}, not {self.slot_size}")
 
-    def check(self, model: Model, evaluator: Model | None) -> None:
-        super().check(model, evaluator)
+    def check(self, model: Model) -> None:
+        super().check(model)
         self.check_files()
         if self.network:
             self.network.check(model)

@@ -1,14 +1,21 @@
 """Searches are generators that yield queries and are sent the predictions, so many can share a batch."""
 
 import itertools
+import time
+from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import closing
+from random import Random
 from typing import TypeVar
 
 from slotwise.inference.passes import answer
-from slotwise.inference.queries import Prediction, Query
+from slotwise.inference.queries import Prediction, Query, Row
 
 T = TypeVar("T")
 Program = Generator[list[Query], list[Prediction], T]
+
+_IDLE_SECONDS = 0.002
 
 
 def together(programs: Sequence[Program[T]]) -> Program[list[T]]:
@@ -28,6 +35,40 @@ def together(programs: Sequence[Program[T]]) -> Program[list[T]]:
         replies = {
             index: list(itertools.islice(predictions, len(queries))) for index, queries in waiting.items()
         }
+
+
+def awaited(futures: Sequence[Future[T]]) -> Program[list[T]]:
+    """The results of work in other threads. It asks for nothing meanwhile, so other programs go on."""
+    try:
+        for future in futures:
+            while not future.done():
+                yield []
+        return [future.result() for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def spread(program: Program[T], rng: Random) -> Program[T]:
+    """Stratify the sampling: n queries of one row draw from the n equal parts of its distribution.
+
+    Each draw is still uniform, so each sample follows the model, but fewer of them coincide.
+    """
+    try:
+        queries = next(program)
+        while True:
+            alike: dict[Row, list[int]] = defaultdict(list)
+            for index, query in enumerate(queries):
+                alike[query.row].append(index)
+            for indices in (indices for indices in alike.values() if len(indices) > 1):
+                count, offsets = len(indices), queries[indices[0]].draws
+                parts = [rng.sample(range(count), count) for _ in offsets]  # [scored columns, count]
+                for index, *own in zip(indices, *parts, strict=True):
+                    draws = [(part + offset) / count for part, offset in zip(own, offsets, strict=True)]
+                    queries[index] = queries[index]._replace(draws=draws)
+            queries = program.send((yield queries))
+    except StopIteration as stop:
+        return stop.value
 
 
 def metered(program: Program[T]) -> Program[tuple[T, int]]:
@@ -55,12 +96,16 @@ def run(
             ended.append((index, (yield from program)))
 
     lanes = together([lane() for _ in range(at_once)])
-    queries = next(lanes, None)
-    while queries is not None:
-        try:
-            queries = lanes.send(answer(queries, batch_tokens))
-        except StopIteration:
-            queries = None
-        yield from ended
-        ended.clear()
-    yield from ended
+    with closing(lanes):
+        predictions = None
+        while True:
+            try:
+                queries = lanes.send(predictions)  # type: ignore[arg-type]  # None starts it
+            except StopIteration:
+                return
+            finally:  # what has ended is not lost to another program's error
+                yield from ended
+                ended.clear()
+            if not queries:  # all are waiting for other threads
+                time.sleep(_IDLE_SECONDS)
+            predictions = answer(queries, batch_tokens)

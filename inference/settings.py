@@ -1,19 +1,26 @@
 """The settings of the commands that run a model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from transformers.utils import logging
 
+from slotwise.chat import URL_HELP, RequestSettings, check_url
 from slotwise.errors import InputError, choose, require_at_least
 from slotwise.inference import METHODS, Think
+from slotwise.inference.evaluators.base import Evaluator
+from slotwise.inference.evaluators.diagnostics import OracleEvaluator, RandomEvaluator
+from slotwise.inference.evaluators.local import LocalEvaluator
+from slotwise.inference.evaluators.server import ServerEvaluator
 from slotwise.inference.generation import BATCH_SIZE
 from slotwise.models.loading import load
 from slotwise.models.model import Model
 from slotwise.settings import expand_config, names_of, parse, peek, setting
+from slotwise.tasks import Problem
 
 DEFAULT_METHOD = "denoise"
+ORACLE, RANDOM = "oracle", "random"
 
 
 @dataclass(kw_only=True)
@@ -46,31 +53,75 @@ class LoadSettings:
 
 
 @dataclass(kw_only=True)
-class InferenceSettings(LoadSettings):
+class EvaluatorSettings(RequestSettings):
     evaluator: str | None = setting(
-        None, "think's judge: the folder or hub id of a language model, or of an adapter"
+        None,
+        "think's judge: a model's or adapter's folder or hub id, a model's name at evaluator_url, "
+        f"or a diagnostic: {ORACLE} or {RANDOM}",
     )
+    evaluator_url: str | None = setting(None, f"an OpenAI-compatible server, {URL_HELP}")
+    evaluator_logprobs: bool = setting(True, "ask the server for probabilities; off for one that refuses")
+    evaluator_device: str | None = setting(None, "by default the model's; auto spreads it over all GPUs")
+    evaluator_in_4bit: bool = setting(False, "load the evaluator in 4 bits, with bitsandbytes")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.evaluator_url:
+            check_url(self.evaluator_url)
+            if not self.evaluator:
+                raise InputError("evaluator_url needs --evaluator: the model's name on that server")
+        is_local = self.evaluator not in (None, ORACLE, RANDOM) and not self.evaluator_url
+        if (self.evaluator_device or self.evaluator_in_4bit) and not is_local:
+            raise InputError("evaluator_device and evaluator_in_4bit are for an evaluator on this machine")
+
+    def load_evaluator(
+        self, dtype: str | None, device: str | None, problems: Iterable[Problem]
+    ) -> Evaluator | None:
+        if not self.evaluator:
+            return None
+        if self.evaluator_url:
+            options = {name: getattr(self, name) for name in names_of(RequestSettings)}
+            return ServerEvaluator(
+                self.evaluator_url, self.evaluator, logprobs=self.evaluator_logprobs, **options
+            )
+        if self.evaluator in (ORACLE, RANDOM):
+            return OracleEvaluator(problems) if self.evaluator == ORACLE else RandomEvaluator()
+        device = self.evaluator_device or device
+        return LocalEvaluator(
+            load(self.evaluator, dtype=dtype, device=device, load_in_4bit=self.evaluator_in_4bit)
+        )
+
+
+@dataclass(kw_only=True)
+class InferenceSettings(EvaluatorSettings, LoadSettings):
     method: str = setting(
         DEFAULT_METHOD, f"one of {', '.join(METHODS)}; with --help, lists that method's settings"
     )
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        LoadSettings.__post_init__(self)
+        EvaluatorSettings.__post_init__(self)
         self.require_model()
         if bool(self.evaluator) != (self.method == Think.name):
             raise InputError(
                 "--method think and --evaluator go together: the evaluator is the language model that picks"
             )
 
-    def load_models(self) -> tuple[Model, Model | None]:
-        """The model and the evaluator."""
-        model = self.load_model()
-        return model, load(self.evaluator, dtype=self.dtype, device=self.device) if self.evaluator else None
+    def load_models(self, problems: Iterable[Problem] = ()) -> tuple[Model, Evaluator | None]:
+        """The model and the evaluator. Only the oracle is shown the `problems` with their answers."""
+        return self.load_model(), self.load_evaluator(self.dtype, self.device, problems)
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that decide the results. Work may resume on other hardware, or at another address."""
+        free = {"device", "batch_size", "batch_tokens", "evaluator_url", "evaluator_device"}
+        return {name: getattr(self, name) for name in names_of(type(self)) - names_of(RequestSettings) - free}
 
 
-def parse_with_method(prog: str, own: type, argv: Sequence[str], positional: str | None = None) -> list[Any]:
+def parse_with_method(
+    prog: str, own: type, argv: Sequence[str], positional: str | None = None, defaults: Sequence[str] = ()
+) -> list[Any]:
     """The command's own settings, the shared ones and the method. Only the chosen method's flags exist."""
-    argv = expand_config(argv)
+    argv = [*defaults, *expand_config(argv)]
     method = choose("method", peek(argv, "method")[0] or DEFAULT_METHOD, METHODS)
     flags = {flag[2:].partition("=")[0] for flag in argv if flag.startswith("--")}
     for flag in sorted(flags - names_of(method)):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from slotwise.errors import run_command
 from slotwise.inference import generate
-from slotwise.inference.report import ABSENT, printable, show_planning
+from slotwise.inference.report import ABSENT, failed_judgements, printable, show_planning
 from slotwise.inference.settings import parse_with_method
 from slotwise.settings import setting
 from slotwise.tasks import TASK_HELP, Problem, get_task, load_task
@@ -41,6 +41,15 @@ def main(argv: list[str]) -> None:
         notes.append(
             "correct" if task.grade(Problem(problem), result.text or "").correct else "not a solution"
         )
+    if result.tally and evaluator:
+        notes += [f"diagnostic: {label}" for label in method.diagnostics(evaluator)]
+        notes.append(f"rule check {'on' if method.check_rules else 'off'}")
+        notes += [f"backed up {result.tally.backups} times"] if result.tally.backups else []
+        notes += failed_judgements(result.tally.as_row())
+        reasons = {chain.thoughts: chain.reason for step in result.candidates for chain in step}
+        for step in range(1, len(result.thoughts) + 1):
+            if reason := reasons[tuple(result.thoughts[:step])]:
+                print(printable(f"step {step}: {reason}"), file=sys.stderr)
     if result.slot_order:
         notes.append(f"slot order {' '.join(map(str, result.slot_order))}")
     shown = show_planning(result.planning._asdict())

@@ -1,15 +1,23 @@
-"""`think`: the diffusion model proposes next thoughts, and a language model picks (Diffuse Thinking)."""
+"""`think`: one model proposes next thoughts, and an evaluator picks among them (Diffuse Thinking)."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, fields
+from random import Random
 
-from slotwise.errors import InputError, require_at_least
+from slotwise.errors import InputError, require_at_least, require_choice, require_probability
+from slotwise.inference.autoregressive import Autoregressive
+from slotwise.inference.canvas import Canvas
+from slotwise.inference.decisions import Decision
 from slotwise.inference.denoise import Denoise, Order
-from slotwise.inference.evaluator import judge
-from slotwise.inference.method import Candidate, Job, Result
-from slotwise.inference.scheduler import Program, together
+from slotwise.inference.evaluators.base import Evaluator, Judge, Request
+from slotwise.inference.method import Job, Result
+from slotwise.inference.scheduler import Program, spread, together
+from slotwise.inference.tree import Candidate, Tally
 from slotwise.models.model import Model
 from slotwise.settings import setting
-from slotwise.tasks.base import Thoughts
+from slotwise.tasks.base import Problem, Task, Thoughts
+
+Sifted = tuple[list[Candidate], list[Candidate]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,72 +26,181 @@ class Think(Denoise):
 
     name = "think"
     untuned_width = 64
+    needs_diffusion = False
 
     proposals: int = setting(8, "next thoughts proposed for each chain")
+    stratify: bool = setting(True, "spread proposals over the model's distribution, so that fewer are alike")
     beam: int = setting(1, "chains kept at each step")
     check_rules: bool = setting(True, "drop proposals that break the task's rules")
+    max_backups: int = setting(4, "how often a dead end may back up to the next best candidates")
+    dead_end_below: float = setting(0.1, "a state with a lower score is a dead end")
+    judge: Judge | None = setting(
+        None, "one choice among the steps, or Yes or No for each state; by default choice where possible"
+    )
+    orders: int | None = setting(
+        None, "in which a choice is asked; by default as many as candidates, or 1 of a server"
+    )
+    reasons: bool = setting(False, "ask the evaluator for its reasons")
+    reply_tokens: int = setting(128, "the longest reply of the evaluator")
+    random_proposals: bool = setting(False, "a diagnostic: propose legal steps at random, without the model")
     temperature: float = setting(1.0, "of the proposals")
     # Keeping the most confident samples first would undo the sampling and make proposals alike.
     order: Order = setting("left_to_right", "which of a pass's predictions are kept first")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(1, self, "proposals", "beam")
+        require_at_least(1, self, "proposals", "beam", "orders", "reply_tokens")
+        require_at_least(0, self, "max_backups")
+        require_probability(self, "dead_end_below")
+        if self.judge is not None:
+            require_choice(self, "judge", Judge)
 
-    def check(self, model: Model, evaluator: Model | None) -> None:
-        super().check(model, evaluator)
+    def solve(self, job: Job) -> Program[Result]:
+        assert job.evaluator is not None
+        tally, judge = Tally(), self.judge_of(job.task, job.evaluator)
+        asking = self.orders, self.reasons, self.reply_tokens
+        request = Request(job.task, job.statement, judge, *asking, job.rng, tally)
+        floor = self.dead_end_below if judge == "state" else 0  # a share of a choice says nothing of a state
+
+        def hopeful(chain: Candidate) -> bool:
+            return (chain.score is None or chain.score >= floor) and not self._breaks_goal(job, chain)
+
+        beam, dead_ends, dropped = [Candidate(())], [], []
+        judged: list[list[Candidate]] = []
+        reserve: list[list[Candidate]] = []  # the runners-up of each step, best first
+        while not beam[0].finished:
+            candidates: list[Candidate] = []
+            if parents := [chain.thoughts for chain in beam if self._can_grow(job, chain)]:
+                candidates, unjudged = yield from self._step(job, request, parents)
+                judged.append(candidates)
+                dropped += unjudged
+            ranked = _best_first([chain for chain in beam if chain.finished] + candidates)
+            ranked.sort(key=hopeful, reverse=True)
+            if not (ranked and hopeful(ranked[0])) and reserve and tally.backups < self.max_backups:
+                tally.backups += 1
+                dead_ends.append((ranked or beam)[0])
+                ranked = reserve.pop()
+            elif not ranked:
+                break
+            beam, runners_up = ranked[: self.beam], list(filter(hopeful, ranked[self.beam :]))
+            reserve += [runners_up] if runners_up else []
+            for chain in beam:
+                chain.status = "kept"
+
+        best = max([beam[0], *dead_ends], key=lambda chain: (chain.finished, hopeful(chain)))
+        best.status = "kept"
+        return job.chain_result(best.thoughts, best.finished, candidates=judged, dropped=dropped, tally=tally)
+
+    def _can_grow(self, job: Job, chain: Candidate) -> bool:
+        return not chain.finished and len(chain.thoughts) < (self.max_thoughts or job.task.max_thoughts)
+
+    def _step(self, job: Job, request: Request, parents: list[Thoughts]) -> Program[Sifted]:
+        """The parents' successors: the judged ones, best first, and the dropped ones."""
+        assert job.evaluator is not None
+        samples = yield from together([self.propose(job, thoughts) for thoughts in parents])
+        proposed = [chain for own in samples for chain in own]
+        candidates, dropped = self._sift(job, proposed)
+        if candidates:
+            verdicts = yield from job.evaluator.judge(request, [chain.thoughts for chain in candidates])
+            for chain, verdict in zip(candidates, verdicts, strict=True):
+                chain.score, chain.reason = verdict
+        job.rng.shuffle(candidates)  # so that a tie does not go to the first proposed
+        request.tally.steps += 1
+        request.tally.proposals += self.proposals * len(parents)
+        request.tally.distinct += len(proposed)
+        request.tally.illegal += sum(chain.status == "illegal" for chain in dropped)
+        return _best_first(candidates), dropped
+
+    def propose(self, job: Job, thoughts: Thoughts) -> Program[list[Candidate]]:
+        """The chain with each distinct next thought, the most proposed first."""
+        votes = Counter((yield from self._next_steps(job, thoughts)))
+        chains = [((*thoughts, text), count, last) for (text, last), count in votes.most_common() if text]
+        return [
+            Candidate(chain, votes=count, finished=last or job.task.finished(job.statement, chain))
+            for chain, count, last in chains
+        ]
+
+    def _next_steps(self, job: Job, thoughts: Thoughts) -> Program[list[tuple[str, bool]]]:
+        if self.random_proposals:
+            return [(step, False) for step in self._random_steps(job, thoughts)]
+        if not self.fits(job.model, prompt := job.prompt(thoughts)):
+            return []
+        writing = together([self.write(job.model, prompt, job.rng) for _ in range(self.proposals)])
+        samples = yield from spread(writing, job.rng) if self.stratify else writing
+        return [_read_step(job, sample) for sample in samples]
+
+    def _random_steps(self, job: Job, thoughts: Thoughts) -> list[str]:
+        legal = list(job.task.next_thoughts(job.statement, thoughts))
+        if self.stratify or not legal:
+            return job.rng.sample(legal, min(self.proposals, len(legal)))
+        return job.rng.choices(legal, k=self.proposals)
+
+    def fill(self, canvas: Canvas, rng: Random) -> Program[list[Decision]]:
+        if canvas.model.family.diffusion:
+            return super().fill(canvas, rng)
+        shared = {spec.name: getattr(self, spec.name) for spec in fields(Autoregressive)}
+        return Autoregressive(**shared).fill(canvas, rng)
+
+    def _sift(self, job: Job, proposed: list[Candidate]) -> Sifted:
+        """One chain for each state, and those that are dropped."""
+        by_state: dict[object, Candidate] = {}
+        for chain in proposed:
+            if self.check_rules and not job.task.legal(job.statement, chain.thoughts):
+                chain.status = "illegal"
+            elif (
+                twin := by_state.setdefault(job.task.state(job.statement, chain.thoughts), chain)
+            ) is not chain:
+                chain.status = "merged"
+                twin.votes += chain.votes
+                twin.finished |= chain.finished
+        return list(by_state.values()), [chain for chain in proposed if chain.status != "passed"]
+
+    def _breaks_goal(self, job: Job, chain: Candidate) -> bool:
+        """Where the rules alone say what a solution is, a finished chain can be checked with no solver."""
+        checked = self.check_rules and chain.finished and job.task.graded_by_rules
+        return checked and not job.task.grade(Problem(job.statement), "\n".join(chain.thoughts)).correct
+
+    def check(self, model: Model) -> None:
+        super().check(model)
         if model.card.unit == "answer":
             raise InputError(
                 "think needs a thought adapter or an untuned model; this one writes whole answers"
             )
-        if evaluator is None:
-            raise InputError("think needs an evaluator: a language model that picks among the proposals")
 
-    def solve(self, job: Job) -> Program[Result]:
-        task, statement = job.task, job.statement
-        beam, history = [Candidate((), 1.0)], []
+    def diagnostics(self, evaluator: Evaluator) -> list[str]:
+        labels = evaluator.diagnostic, "random proposals" if self.random_proposals else None
+        return [label for label in labels if label]
 
-        def finished(candidate: Candidate) -> bool:
-            return bool(candidate.thoughts) and task.finished(statement, candidate.thoughts)
-
-        for _ in range(self.max_thoughts or task.max_thoughts):
-            proposed = yield from together(
-                [self.propose(job, kept.thoughts) for kept in beam if not finished(kept)]
+    def judge_of(self, task: Task, evaluator: Evaluator) -> Judge:
+        """The question to ask, unless these settings and this evaluator allow none."""
+        if self.random_proposals and not task.lists_moves:
+            raise InputError(
+                f"random_proposals needs a task that can list its legal steps, unlike {task.name}"
             )
-            distinct: dict[object, Thoughts] = {}
-            for chain in (chain for chains in proposed for chain in chains):
-                if not self.check_rules or task.legal(statement, chain):
-                    distinct.setdefault(task.state(statement, chain), chain)
-            candidates = yield from self.evaluate(job, list(distinct.values()))
-            history.append(candidates)
-            if not (ranked := _best_first([*filter(finished, beam), *candidates])):
-                break
-            beam = ranked[: self.beam]
-            if finished(beam[0]):
-                break
-        result = job.chain_result(beam[0].thoughts, finished(beam[0]))
-        result.candidates = history
-        return result
+        trained = evaluator.trained_as
+        can_choose = self.beam == 1 and self.proposals <= len(task.labels)
+        judge = self.judge or trained or ("choice" if can_choose and not evaluator.diagnostic else "state")
+        if trained and (judge != trained or self.reasons):
+            asked = "give reasons" if self.reasons else f"be a judge of {judge}"
+            raise InputError(f"this evaluator was trained as a judge of {trained}, so it cannot {asked}")
+        if judge == "choice" and not can_choose:
+            raise InputError(
+                f"a choice is among at most {len(task.labels)} next steps of one chain; a beam or more "
+                "proposals need judge state, and an evaluator that can answer Yes or No"
+            )
+        return judge
 
-    def propose(self, job: Job, thoughts: Thoughts) -> Program[list[Thoughts]]:
-        """The chain with each distinct next thought."""
-        if not self.fits(job.model, prompt := job.prompt(thoughts)):
-            return []
-        samples = yield from together([self.write(job.model, prompt, job.rng) for _ in range(self.proposals)])
-        texts = [(sample.text or "").strip() for sample in samples]
-        if job.model.card.unit is None:  # an untuned model writes on past its next step
-            texts = [text.partition("\n")[0].strip() for text in texts]
-        return [(*thoughts, text) for text in dict.fromkeys(texts) if text]
 
-    def evaluate(self, job: Job, chains: list[Thoughts]) -> Program[list[Candidate]]:
-        if not chains:
-            return []
-        assert job.evaluator is not None
-        scores = yield from judge(
-            job.evaluator, [job.task.question(job.statement, chain) for chain in chains]
-        )
-        return _best_first(list(map(Candidate, chains, scores)))
+def _read_step(job: Job, sample: Result) -> tuple[str, bool]:
+    """A sample's thought, and whether the model means it to be the last."""
+    text = sample.text or ""
+    if job.model.card.unit is not None:
+        return text.strip(), False
+    # An untuned model writes on past its next step, and knows no closing formula.
+    thought = job.task.first_thought(f"{text}\n" if sample.finished else text)
+    return thought, sample.finished and not job.task.graded_by_rules and thought.strip() == text.strip()
 
 
 def _best_first(candidates: list[Candidate]) -> list[Candidate]:
-    return sorted(candidates, key=lambda candidate: -candidate.score)
+    """A tie goes to the more proposed. Those whose judgement failed come last."""
+    return sorted(candidates, key=lambda chain: (chain.score is None, -(chain.score or 0), -chain.votes))

@@ -11,14 +11,19 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from slotwise.cli import COMMANDS, command
+from slotwise.cli import command
 from slotwise.errors import InputError, choose, run_command, unknown
 from slotwise.files import Row, read_json, read_yaml, write_json
 from slotwise.settings import as_flags
 
 SHIPPED = Path(__file__).resolve().parent
-STAGE_COMMANDS = {name: COMMANDS[name] for name in ("thoughts", "sample", "sft", "traces", "distill", "eval")}
-PLACEHOLDER = "$output_dir"
+PLACEHOLDER, DATA = "$output_dir", "$data"
+# The commands that a stage can be, with where each writes unless the stage says otherwise.
+STAGE_OUTPUTS = {
+    **{name: {"output": PLACEHOLDER + "/{}.jsonl"} for name in ("thoughts", "sample", "traces")},
+    **{name: {"output_dir": PLACEHOLDER + "/{}"} for name in ("sft", "distill")},
+    **{name: {"output_dir": PLACEHOLDER, "name": "{}"} for name in ("eval", "proposals")},
+}
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,11 @@ def shipped_recipes() -> dict[str, Path]:
     }
 
 
-def read_recipe(name: str) -> tuple[Path, list[Stage]]:
-    """The default run folder and the stages of a recipe file, or of a shipped recipe."""
+def read_recipe(name: str, data: Path | None = None) -> tuple[Path, list[Stage]]:
+    """The default run folder and the stages of a recipe file, or of a shipped recipe.
+
+    A setting whose value is `$data` takes `data`, and is left out if there is none.
+    """
     path = (
         Path(name)
         if Path(name).is_file()
@@ -56,21 +64,20 @@ def read_recipe(name: str) -> tuple[Path, list[Stage]]:
         raise unknown(f"key in {path}", str(key), ["output_dir", "stages"])
     if not isinstance(recipe.get("stages"), dict) or not recipe["stages"]:
         raise InputError(f"{path} needs `stages`: a mapping of stage names to their settings")
-    stages = []
+    stages, takes_data = [], False
     for stage, settings in recipe["stages"].items():
         if not isinstance(settings, dict) or "command" not in settings:
             raise InputError(f"{path}: stage {stage!r} needs a `command` and its settings")
         settings = dict(settings)
-        choose(f"command of stage {stage}", kind := str(settings.pop("command")), STAGE_COMMANDS)
-        defaults: dict[str, Row] = {
-            "thoughts": {"output": f"{PLACEHOLDER}/{stage}.jsonl"},
-            "sft": {"output_dir": f"{PLACEHOLDER}/{stage}"},
-            "sample": {"output": f"{PLACEHOLDER}/{stage}.jsonl"},
-            "traces": {"output": f"{PLACEHOLDER}/{stage}.jsonl"},
-            "distill": {"output_dir": f"{PLACEHOLDER}/{stage}"},
-            "eval": {"output_dir": PLACEHOLDER, "name": stage},
-        }
-        stages.append(Stage(str(stage), kind, defaults[kind] | settings))
+        outputs = choose(f"command of stage {stage}", kind := str(settings.pop("command")), STAGE_OUTPUTS)
+        settings = {key: place.format(stage) for key, place in outputs.items()} | settings
+        for key in [key for key, value in settings.items() if value == DATA]:
+            takes_data, settings[key] = True, data and str(data.resolve())
+        stages.append(Stage(str(stage), kind, settings))
+    if data and not (takes_data and data.is_file()):
+        raise InputError(
+            f"{data} is not a file" if takes_data else f"{path} has no setting of {DATA} to fill"
+        )
     return Path(recipe.get("output_dir") or Path("runs", path.stem)), stages
 
 
@@ -125,8 +132,9 @@ def main(argv: list[str]) -> None:
         "recipe", metavar="RECIPE", help=f"a YAML file, or one of {', '.join(shipped_recipes())}"
     )
     parser.add_argument("--output_dir", type=Path, help="the run folder; by default the recipe's")
+    parser.add_argument("--data", type=Path, help="the file of problems that the recipe calls $data")
     args = parser.parse_args(argv)
-    default_folder, stages = read_recipe(args.recipe)
+    default_folder, stages = read_recipe(args.recipe, args.data)
     folder = args.output_dir or default_folder
     folder.mkdir(parents=True, exist_ok=True)
     try:

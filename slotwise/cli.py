@@ -15,6 +15,7 @@ COMMANDS = {
     "distill": ("train.distill", "fit a slot prior to search traces"),
     "solve": ("inference.solve", "solve one problem"),
     "eval": ("inference.evaluate", "score a method on a task"),
+    "proposals": ("inference.proposals", "measure pass@k, and accuracy against the number of proposals"),
     "grade": ("grade", "grade outputs from anywhere"),
     "report": ("inference.report", "print the results of runs"),
 }
@@ -31,7 +32,7 @@ def dispatch(argv: list[str]) -> None:
         prog="slotwise",
         usage="slotwise COMMAND [--help] ...",
         description="Fine-tune masked diffusion language models to reason, and run them with search.",
-        epilog="commands:\n" + "\n".join(f"  {name:10}{summary}" for name, (_, summary) in COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:11}{summary}" for name, (_, summary) in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("COMMAND", help="one of the commands below")

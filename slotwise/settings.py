@@ -13,6 +13,8 @@ import yaml
 from slotwise.errors import InputError, unknown
 from slotwise.files import read_yaml
 
+_TRUTH_VALUES = ("true", "false", "yes", "no", "t", "f", "y", "n", "1", "0")
+
 
 def setting(default: Any, help: str) -> Any:
     """A dataclass field with the help text of its flag."""
@@ -93,6 +95,15 @@ def parse(
     for flag in argv:
         if flag.startswith("--") and (name := flag[2:].partition("=")[0]) and name not in known:
             raise unknown("setting", name, (name for name in known if "-" not in name))
+    if (
+        positional
+        and len(argv) > 1
+        and argv[-1].lower() not in _TRUTH_VALUES
+        and not argv[-1].startswith("--")
+    ):
+        before = parser._option_string_actions.get(argv[-2])
+        if before and before.nargs == "?":  # a switch, which would take the last word as its value
+            argv.insert(-1, "true")
     values = vars(parser.parse_args(argv))
     try:
         parsed = [

@@ -9,8 +9,9 @@ from conftest import ROOT, cli, read_jsonl, write_jsonl
 from filelock import FileLock
 
 from slotwise import InputError
-from slotwise.inference.evaluate import wilson_interval
-from slotwise.inference.report import printable, read_evaluations
+from slotwise.inference.report import printable
+from slotwise.inference.run_folder import read_evaluations
+from slotwise.inference.trials import wilson_interval
 from slotwise.recipes.runner import read_recipe, shipped_recipes
 from slotwise.train.objectives import Objective
 
@@ -20,6 +21,7 @@ SHRINK = {
     "traces": {"limit": 3, "simulations": 4, "only_correct": False, "device": "cpu"},
     "distill": {"num_train_epochs": 1, "device": "cpu"},
     "eval": {"limit": 2, "device": "cpu"},
+    "proposals": {"limit": 2, "proposals": 2, "samples": 2, "device": "cpu"},
 }
 
 

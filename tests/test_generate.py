@@ -17,11 +17,9 @@ from slotwise import (
     Think,
     generate,
 )
-from slotwise.inference.evaluator import judge
 from slotwise.inference.passes import answer
 from slotwise.inference.queries import Query, Row, Sampling
-from slotwise.inference.scheduler import run
-from slotwise.tasks import Task, get_task
+from slotwise.tasks import get_task
 
 METHODS = [
     Denoise(max_new_tokens=14, block_length=8),
@@ -32,11 +30,6 @@ METHODS = [
     Confidence(max_new_tokens=12, token_threshold=0.5),
     MCTS(max_new_tokens=14, slot_size=2, simulations=12, exploration=1),
 ]
-
-
-def finish(program):
-    ((_, result),) = run([program], at_once=1)
-    return result
 
 
 @pytest.mark.parametrize("method", METHODS, ids=lambda method: method.name)
@@ -110,54 +103,6 @@ def test_stop_token_leaves_no_hole_before_it_and_ends_the_answer(checkpoints):
     assert (result.token_ids, result.slot_order, result.finished) == ([10, 11, 12], [1, 0], True)
     result, _ = scripted(Sequential(slot_size=2), model, script[4:])
     assert (result.token_ids, result.finished) == ([14, 15, 16], False)
-
-
-@pytest.mark.parametrize("name", ["autoregressive", "llada", "dream"])
-def test_evaluator_score_is_the_probability_of_yes_over_no(checkpoints, name):
-    judge_model = slotwise.load(checkpoints[name], device="cpu")
-    questions = [f"A start that is long enough to be cached. {end}" for end in ("a", "b and more", "")]
-    expected = []
-    for question in questions:
-        logits = judge_model.logits([[*judge_model.renderer.prompt(question), judge_model.mask_id]])[0, -1]
-        expected.append(logits[[ord("Y"), ord("N")]].softmax(0)[0].item())
-    assert finish(judge(judge_model, questions)) == pytest.approx(expected, abs=1e-4)
-
-
-class TwoSteps(Task):
-    def finished(self, statement, thoughts):
-        return len(thoughts) == 2
-
-    def legal(self, statement, thoughts):
-        return len(thoughts[-1]) % 2 == 0
-
-
-def test_think_keeps_the_best_legal_proposals(model, evaluator):
-    method = Think(max_new_tokens=6, proposals=24, beam=2, temperature=5)
-    batches = []
-    model.network.register_forward_pre_hook(lambda *_: batches.append(1))
-
-    (result,) = generate(model, "Go", method, task=TwoSteps(), evaluator=evaluator)
-
-    assert len(batches) <= 2 * (6 + 1)  # proposals share their passes
-    first, second = result.candidates
-    assert len({candidate.thoughts for candidate in first}) == len(first) > 2
-    assert {candidate.thoughts[:1] for candidate in second} == {candidate.thoughts for candidate in first[:2]}
-    assert all(TwoSteps().legal("Go", candidate.thoughts) for candidate in first + second)
-    scores = finish(judge(evaluator, [TwoSteps().question("Go", candidate.thoughts) for candidate in second]))
-    assert result.thoughts == list(second[scores.index(max(scores))].thoughts)
-    assert result.finished
-    assert (
-        generate(model, ["Other", "Go"], method, task=TwoSteps(), evaluator=evaluator)[1].thoughts
-        == result.thoughts
-    )
-
-
-def test_think_ends_unfinished_when_no_proposal_is_legal(model, evaluator):
-    method, options = Think(max_new_tokens=6, temperature=5), {"task": "game24", "evaluator": evaluator}
-    (result,) = generate(model, "1 2 3 4", method, **options)
-    assert (result.text, result.finished) == ("", False)
-    (result,) = generate(model, "1 2 3 4", dataclasses.replace(method, check_rules=False), **options)
-    assert len(result.thoughts) == 3
 
 
 def test_unusable_requests_are_refused(model, evaluator):

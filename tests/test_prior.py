@@ -17,7 +17,7 @@ from slotwise.data_builders import traces as builder
 from slotwise.files import read_rows
 from slotwise.inference.canvas import Canvas
 from slotwise.inference.prior import SlotPrior
-from slotwise.inference.report import read_evaluations
+from slotwise.inference.run_folder import read_evaluations
 from slotwise.inference.scheduler import run
 from slotwise.inference.trace_rows import Source, read_traces, traces_of
 from slotwise.inference.views import STATISTICS, ViewedBlock

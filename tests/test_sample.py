@@ -1,18 +1,15 @@
-import json
 import re
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from conftest import cli, read_jsonl, targets, write_jsonl
 from invented import ARC_ROW, ROWS
+from mock_server import KEY, completion, serving
 
 from slotwise import InputError
 from slotwise.chat import ServerError
 from slotwise.tasks import get_task
 
-KEY = "sk-invented-for-this-test"
 BY_SEED = [
     ("Rocks are dead. Germs live. The answer is B.\nHope this helps!", "stop"),
     ("<think>The answer is B.</think>Rocks are dead. Sand moves. The answer is E.", "stop"),
@@ -21,33 +18,10 @@ BY_SEED = [
 ]
 
 
-def completion(text, reason="stop"):
-    return 200, {"choices": [{"message": {"role": "assistant", "content": text}, "finish_reason": reason}]}
-
-
 @pytest.fixture
 def server():
-    """A mock of the chat API, which replies with what `server.answer` makes of a request."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            server.requests.append(request | {"key": self.headers["Authorization"], "path": self.path})
-            status, body = server.answer(request)
-            self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("Retry-After-Ms", "1")
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.answer = [], lambda request: completion(*BY_SEED[request["seed"]])
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    with serving(lambda request: completion(*BY_SEED[request["seed"]])) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -60,7 +34,7 @@ def sample(server, data, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
 
     def sample(*flags, output="chains.jsonl"):
-        teacher = ["--server_url", f"http://127.0.0.1:{server.server_port}/v1", "--model_name_or_path", "big"]
+        teacher = ["--server_url", server.url, "--model_name_or_path", "big"]
         cli(
             "sample",
             "--task",
@@ -94,7 +68,7 @@ def test_only_accepted_chains_become_records(sample, server, build, data, tmp_pa
         for row in build(*flags, "--unit", "verdict")
     }
     assert judged == dict.fromkeys(right, "Yes") | {"Sand moves.": "No", "The answer is E.": "No"}
-    (choice,) = build(*flags, "--unit", "verdict", "--candidates", 4)
+    (choice,) = build(*flags, "--unit", "choice", "--candidates", 4)
     assert dict(zip(choice["candidates"], choice["good"], strict=True)) == {
         "Germs live.": True,
         "Sand moves.": False,

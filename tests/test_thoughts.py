@@ -193,7 +193,7 @@ def test_gpqa_from_a_file_needs_diamond_excluded(build, tmp_path):
         (["arc_challenge"], "no worked solutions; run `slotwise sample`"),
         (["gsm8k", "--unit", "verdict"], "no search that lists wrong steps"),
         (["gsm8k", "--any_move"], "any_move applies only"),
-        (["game24", "--candidates", 4], "goes with --unit verdict"),
+        (["game24", "--candidates", 4], "goes with --unit choice"),
     ],
 )
 def test_impossible_records_are_refused(build, words, message):
@@ -203,7 +203,7 @@ def test_impossible_records_are_refused(build, words, message):
 
 @pytest.mark.parametrize("name", ["game24", "trip_planning", "sudoku"])
 def test_evaluator_records_say_which_candidates_are_good(build, name):
-    task, flags = get_task(name), ["--limit", 6, "--unit", "verdict", "--candidates", 3]
+    task, flags = get_task(name), ["--limit", 6, "--unit", "choice", "--candidates", 3]
     rows = build(name, *flags)
     for row, letter in zip(rows, targets(rows), strict=True):
         solutions = list(task.solutions(Problem(row["problem"])))
@@ -226,7 +226,7 @@ def test_token_lengths_are_printed(build, checkpoints, tmp_path, capsys):
 
 def test_building_needs_no_torch_and_does_not_depend_on_hashing(tmp_path):
     script = "import sys, slotwise.cli; slotwise.cli.main(); assert 'torch' not in sys.modules"
-    flags = "thoughts --task trip_planning --limit 16 --unit verdict --candidates 3 --output"
+    flags = "thoughts --task trip_planning --limit 16 --unit choice --candidates 3 --output"
     for seed in "12":
         command = [sys.executable, "-c", script, *flags.split(), tmp_path / f"{seed}.jsonl"]
         subprocess.run(command, env={"PYTHONHASHSEED": seed}, check=True, capture_output=True)
@@ -234,6 +234,6 @@ def test_building_needs_no_torch_and_does_not_depend_on_hashing(tmp_path):
 
 
 def test_the_good_candidate_stands_anywhere(build):
-    rows = build("trip_planning", "--limit", 80, "--unit", "verdict", "--candidates", 3)
+    rows = build("trip_planning", "--limit", 80, "--unit", "choice", "--candidates", 3)
     letters = targets(row for row in rows if len(row["candidates"]) == 3)
     assert min(map(letters.count, "ABC")) > len(letters) / 5

@@ -11,8 +11,8 @@ from slotwise.models.families import Attention
 CARD_NAME = "slotwise.json"
 FORMAT_VERSION = 1
 
-# What a model writes in one go: the next step, a whole solution, or a judgement of a step.
-Unit = Literal["thought", "answer", "verdict"]
+# What a model writes in one go: the next step, a whole solution, Yes or No for a step, or a step's letter.
+Unit = Literal["thought", "answer", "verdict", "choice"]
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ class Task:
     unit: ClassVar[Unit] = "thought"  # of its records, unless another is asked for
     instruction: ClassVar[str] = ""  # follows the statement in the prompt
     max_thoughts: ClassVar[int] = 16
+    labels: ClassVar[str] = ascii_uppercase  # of the next steps that an evaluator chooses among
     files: ClassVar[Mapping[str, Path]] = {}  # that its own problems come from, by split
     has_solutions: ClassVar[bool] = True  # without a teacher
     generated: ClassVar[bool] = False  # whether it makes its own problems, in splits that cannot overlap
@@ -80,6 +81,10 @@ class Task:
 
     def prompt(self, statement: str) -> str:
         return f"{statement}\n{self.instruction}" if self.instruction else statement
+
+    def first_thought(self, text: str) -> str:
+        """The next step in what an untuned model wrote, which may go on past it."""
+        return next(iter(split_prose(text, sentences=False)), "")
 
     def finished(self, statement: str, thoughts: Thoughts) -> bool:
         return bool(re.search(r"####|\\boxed|answer(?: is|:)", thoughts[-1], re.IGNORECASE))
@@ -105,7 +110,7 @@ class Task:
         steps = "\n".join(thoughts) or "(none)"
         return (
             f"Problem: {self.prompt(statement)}\n\nSteps so far:\n{steps}\n\n"
-            f"Next steps:\n{lettered(candidates)}\n\n"
+            f"Next steps:\n{lettered(candidates, self.labels)}\n\n"
             "Which next step is correct and leads towards a solution? Reply with its letter."
         )
 
@@ -211,8 +216,8 @@ def few(solutions: Iterable[T], statement: str) -> list[T]:
     return found
 
 
-def lettered(options: Iterable[str]) -> str:
-    return "\n".join(f"{letter}. {option}" for letter, option in zip(ascii_uppercase, options, strict=False))
+def lettered(options: Iterable[str], letters: str = ascii_uppercase) -> str:
+    return "\n".join(f"{letter}. {option}" for letter, option in zip(letters, options, strict=False))
 
 
 def split_of(problem_id: str) -> Split:

@@ -38,6 +38,7 @@ _VERDICTS = re.compile(
 @dataclass(frozen=True)
 class MultipleChoice(Task):
     instruction = 'Reason step by step, then write "The answer is" and the letter.'
+    labels = ascii_uppercase[10:]  # not those of the options
 
     def problem_id(self, statement: str) -> str:
         """The same in whichever order the options stand."""

@@ -41,6 +41,10 @@ class CodeTask(Task):
         require_at_least(1, self, "time_limit")
         require_at_least(64, self, "memory_limit")
 
+    def first_thought(self, text: str) -> str:
+        """All whole lines, with their indentation: one line says too little to be judged."""
+        return (text.rpartition("\n")[0] or text).lstrip("\n").rstrip()
+
     def finished(self, statement: str, thoughts: Thoughts) -> bool:
         return sum(thought.count(FENCE) for thought in thoughts) >= 2
 

@@ -110,6 +110,10 @@ class Game24(Task):
             f'as "a + b = c (left: the remaining numbers)". Numbers: {statement}'
         )
 
+    def first_thought(self, text: str) -> str:
+        step = _THOUGHT.search("\n".join(_plain_lines(text)))
+        return step[0] if step else super().first_thought(text)
+
     def finished(self, statement: str, thoughts: Thoughts) -> bool:
         return len(thoughts) >= self.max_thoughts
 
@@ -164,6 +168,9 @@ class Game24(Task):
 
     def moves(self, problem: Problem) -> Iterator[Step]:
         return self._explore(_puzzle(problem.statement), (), dead_ends=True)
+
+    def next_thoughts(self, statement: str, thoughts: Thoughts) -> Iterator[str]:
+        return map(str, _moves(_claimed(statement, thoughts) or (), self.whole_numbers))
 
     def _explore(self, numbers: Numbers, earlier: Thoughts, dead_ends: bool) -> Iterator[Step]:
         for thought, left, good in _judged_moves(numbers, self.whole_numbers, dead_ends):
@@ -297,7 +304,7 @@ def _evaluate(expression: str) -> tuple[Number | None, Numbers] | None:
     return None
 
 
-# The solver. Only the record builders and the choice of generated puzzles use it.
+# The solver. Only builders, diagnostics and the choice of generated puzzles use it.
 
 
 @lru_cache(maxsize=2**14)

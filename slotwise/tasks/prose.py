@@ -27,7 +27,8 @@ _LEAD_IN = re.compile(r"(?:[:,]\**|^(?:#{1,3} |\*\*|Step \d+:).*[^.\n])\Z", re.M
 _CONTINUATION = re.compile(r"[a-z=,.]|\$\$|\\\[|\\begin")
 
 
-def split_prose(text: str) -> list[str]:
+def split_prose(text: str, sentences: bool = True) -> list[str]:
+    """Without `sentences`, it is cut at the ends of lines only."""
     text = text.replace("\r\n", "\n").strip()
     cuts, outside = [0], _outside(text)
     for gap in re.finditer(r"\s+", text):
@@ -37,7 +38,7 @@ def split_prose(text: str) -> list[str]:
         if "\n" in gap[0]:
             ends = not _LEAD_IN.search(*before)
         else:
-            ends = bool(_SENTENCE_END.search(*before)) and not _NO_END.search(*before)
+            ends = sentences and bool(_SENTENCE_END.search(*before)) and not _NO_END.search(*before)
         if ends:
             cuts.append(gap.start())
     return [text[start:end].strip() for start, end in itertools.pairwise([*cuts, len(text)]) if start < end]

@@ -52,6 +52,19 @@ class Sudoku(Task):
             f"Solve this Sudoku, in which zeros are blanks. Reply with the full grid, a row per line.\n{rows}"
         )
 
+    def first_thought(self, text: str) -> str:
+        row = re.search(r"(?m)^[ |]*(\d(?:[ ,|]*\d)+)[ |]*$", text)
+        return row[1] if row else super().first_thought(text)
+
+    def legal(self, statement: str, thoughts: Thoughts) -> bool:
+        puzzle, written = _grid(statement), _digits(thoughts)
+        size, grid = _size(puzzle), written + puzzle[len(written) :]
+        whole_rows = len(written) == size * len(thoughts) <= len(puzzle)
+        return whole_rows and _keeps_clues(puzzle, written) and _consistent(grid)
+
+    def state(self, statement: str, thoughts: Thoughts) -> object:
+        return _digits(thoughts) or thoughts
+
     def finished(self, statement: str, thoughts: Thoughts) -> bool:
         return len(thoughts) >= _size(_grid(statement))
 
@@ -98,11 +111,22 @@ class Sudoku(Task):
 
     def grade(self, problem: Problem, output: str) -> Grade:
         puzzle = _grid(problem.statement)
-        if not (answer := _last_grid(output, size := _size(puzzle))):
+        if not (answer := _last_grid(output, _size(puzzle))):
             return NO_ANSWER
-        keeps_clues = all(clue in (0, digit) for clue, digit in zip(puzzle, answer, strict=True))
-        in_range = all(1 <= digit <= size for digit in answer)
-        return Grade(keeps_clues and in_range and _consistent(answer), " ".join(_rows(answer, gap="")))
+        right = _keeps_clues(puzzle, answer) and _consistent(answer)
+        return Grade(right, " ".join(_rows(answer, gap="")))
+
+
+def _digits(thoughts: Thoughts) -> Grid:
+    return tuple(map(int, re.findall("[0-9]", "".join(thoughts))))
+
+
+def _keeps_clues(puzzle: Grid, written: Grid) -> bool:
+    """Whether the digits of a grid's first cells are in range, and agree with the clues there."""
+    size = _size(puzzle)
+    return all(
+        1 <= digit <= size and clue in (0, digit) for clue, digit in zip(puzzle, written, strict=False)
+    )
 
 
 def _last_grid(output: str, size: int) -> Grid | None:

@@ -148,6 +148,15 @@ class TripPlanning(Task):
         facts = (trip.durations.items(), trip.events.items(), trip.flights)
         return digest(repr(list(map(sorted, facts))))
 
+    def first_thought(self, text: str) -> str:
+        """Up to the end of the first stay."""
+        lines = text.strip().split("\n")
+        end = next((number for number, line in enumerate(lines, 1) if _stay(line)), 1)
+        return "\n".join(lines[:end]).strip()
+
+    def state(self, statement: str, thoughts: Thoughts) -> object:
+        return (_stay(thoughts[-1]) and _trip(statement).follow("\n".join(thoughts))) or thoughts
+
     def finished(self, statement: str, thoughts: Thoughts) -> bool:
         return any(
             last >= _trip(statement).length for _, last in filter(None, map(_stay, thoughts[-1].split("\n")))

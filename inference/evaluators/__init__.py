@@ -1,0 +1,1 @@
+"""What picks among the proposals of `think`."""
