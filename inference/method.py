@@ -124,15 +124,16 @@ class SamplingMethod(Method):
     temperature: float = setting(0.0, "0 takes the most probable token")
     top_p: float | None = setting(None, "sample from the most probable tokens that add up to this")
     top_k: int | None = setting(None, "sample from this many of the most probable tokens")
+    min_p: float | None = setting(None, "sample from tokens with this share of the best one's probability")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(0, self, "temperature")
         require_at_least(1, self, "top_k")
-        require_probability(self, "top_p")
+        require_probability(self, "top_p", "min_p")
 
     def sampling(self, **options: Any) -> Sampling:
-        return Sampling(self.temperature, self.top_p, self.top_k, **options)
+        return Sampling(self.temperature, self.top_p, self.top_k, self.min_p, **options)
 
     def draws(self, count: int, rng: Random) -> list[float]:
         return [rng.random() for _ in range(count)] if self.temperature else []

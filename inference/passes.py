@@ -91,5 +91,6 @@ def _predict(asked: Sequence[tuple[Query, int]], logits: Tensor) -> list[tuple[l
         confidences += measured
 
     tokens = [sampling.among[token] for token in tokens] if sampling.among else tokens
-    ends = itertools.accumulate((len(query.row.scored) for query, _ in asked), initial=0)
+    each = len(tokens) // max(1, len(places))
+    ends = itertools.accumulate((each * len(query.row.scored) for query, _ in asked), initial=0)
     return [(tokens[a:b], confidences[a:b]) for a, b in itertools.pairwise(ends)]

@@ -101,7 +101,9 @@ def main(argv: list[str]) -> None:
         solved = [trial.score(f"{k} proposals", journal, replace(method, proposals=k))[1] for k in counts]
         # The estimator holds for independent samples only.
         states = list(
-            _single_steps(trial, journal, replace(method, proposals=settings.samples, stratify=False))
+            _single_steps(
+                trial, journal, replace(method, proposals=settings.samples, diversity="independent")
+            )
         )
         openings = [state for state in states if not state["thoughts"]]
         points = [

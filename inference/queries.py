@@ -49,11 +49,13 @@ class Sampling:
     temperature: float = 0.0
     top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
     guidance: float = 0.0
     measure: Literal["probability", "margin", "entropy"] = "probability"
-    tempered: bool = False  # measure confidence after temperature, top_p and top_k, and not before
+    tempered: bool = False  # measure confidence after the temperature and the cuts, and not before
     banned: Tokens = ()
     among: Tokens = ()  # predict only these tokens
+    most_probable: int = 0  # choose none, and give this many tokens for each scored column
 
 
 GREEDY = Sampling()

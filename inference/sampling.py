@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from slotwise.inference.queries import Sampling
 
@@ -18,7 +18,11 @@ def pick(
         scores = TopPLogitsWarper(sampling.top_p)(None, scores)
     if sampling.top_k is not None:
         scores = TopKLogitsWarper(sampling.top_k)(None, scores)
-    if given:
+    if sampling.min_p is not None:
+        scores = MinPLogitsWarper(sampling.min_p)(None, scores)
+    if sampling.most_probable:
+        chosen = scores.topk(min(sampling.most_probable, scores.shape[1])).indices
+    elif given:
         chosen = torch.tensor(given, device=logits.device)[:, None]
     else:
         chosen = _sample(scores, draws) if sampling.temperature else scores.max(1, keepdim=True).indices
@@ -26,13 +30,13 @@ def pick(
     probabilities = (scores if sampling.tempered else logits).softmax(1)
     match sampling.measure:
         case "probability":
-            confidences = probabilities.gather(1, chosen)[:, 0]
+            confidences = probabilities.gather(1, chosen).flatten()
         case "margin":
             best, second = probabilities.topk(2).values.T
             confidences = best - second
         case "entropy":
             confidences = -torch.special.entr(probabilities).sum(1)
-    return chosen[:, 0].tolist(), confidences.tolist()
+    return chosen.flatten().tolist(), confidences.tolist()
 
 
 def _sample(scores: Tensor, draws: Sequence[float]) -> Tensor:

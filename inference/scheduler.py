@@ -2,15 +2,13 @@
 
 import itertools
 import time
-from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
-from random import Random
 from typing import TypeVar
 
 from slotwise.inference.passes import answer
-from slotwise.inference.queries import Prediction, Query, Row
+from slotwise.inference.queries import Prediction, Query
 
 T = TypeVar("T")
 Program = Generator[list[Query], list[Prediction], T]
@@ -47,28 +45,6 @@ def awaited(futures: Sequence[Future[T]]) -> Program[list[T]]:
     finally:
         for future in futures:
             future.cancel()
-
-
-def spread(program: Program[T], rng: Random) -> Program[T]:
-    """Stratify the sampling: n queries of one row draw from the n equal parts of its distribution.
-
-    Each draw is still uniform, so each sample follows the model, but fewer of them coincide.
-    """
-    try:
-        queries = next(program)
-        while True:
-            alike: dict[Row, list[int]] = defaultdict(list)
-            for index, query in enumerate(queries):
-                alike[query.row].append(index)
-            for indices in (indices for indices in alike.values() if len(indices) > 1):
-                count, offsets = len(indices), queries[indices[0]].draws
-                parts = [rng.sample(range(count), count) for _ in offsets]  # [scored columns, count]
-                for index, *own in zip(indices, *parts, strict=True):
-                    draws = [(part + offset) / count for part, offset in zip(own, offsets, strict=True)]
-                    queries[index] = queries[index]._replace(draws=draws)
-            queries = program.send((yield queries))
-    except StopIteration as stop:
-        return stop.value
 
 
 def metered(program: Program[T]) -> Program[tuple[T, int]]:

@@ -9,11 +9,13 @@ from slotwise.inference.autoregressive import Autoregressive
 from slotwise.inference.canvas import Canvas
 from slotwise.inference.decisions import Decision
 from slotwise.inference.denoise import Denoise, Order
+from slotwise.inference.diversity import Diversity, stratified, without_replacement
 from slotwise.inference.evaluators.base import Evaluator, Judge, Request
 from slotwise.inference.method import Job, Result
-from slotwise.inference.scheduler import Program, spread, together
+from slotwise.inference.scheduler import Program, together
 from slotwise.inference.tree import Candidate, Tally
 from slotwise.models.model import Model
+from slotwise.models.renderer import Tokens
 from slotwise.settings import setting
 from slotwise.tasks.base import Problem, Task, Thoughts
 
@@ -29,7 +31,9 @@ class Think(Denoise):
     needs_diffusion = False
 
     proposals: int = setting(8, "next thoughts proposed for each chain")
-    stratify: bool = setting(True, "spread proposals over the model's distribution, so that fewer are alike")
+    diversity: Diversity = setting(
+        "stratified", "proposals are spread over the distribution, drawn without replacement, or neither"
+    )
     beam: int = setting(1, "chains kept at each step")
     check_rules: bool = setting(True, "drop proposals that break the task's rules")
     max_backups: int = setting(4, "how often a dead end may back up to the next best candidates")
@@ -52,6 +56,13 @@ class Think(Denoise):
         require_at_least(1, self, "proposals", "beam", "orders", "reply_tokens")
         require_at_least(0, self, "max_backups")
         require_probability(self, "dead_end_below")
+        require_choice(self, "diversity", Diversity)
+        in_parallel = self.steps or self.threshold is not None or self.guidance or self.cache
+        if self.diversity == "distinct" and (in_parallel or self.order != "left_to_right"):
+            raise InputError(
+                "diversity distinct writes one token a pass from left to right; "
+                "drop steps, order, threshold, guidance and cache"
+            )
         if self.judge is not None:
             require_choice(self, "judge", Judge)
 
@@ -125,13 +136,21 @@ class Think(Denoise):
             return [(step, False) for step in self._random_steps(job, thoughts)]
         if not self.fits(job.model, prompt := job.prompt(thoughts)):
             return []
-        writing = together([self.write(job.model, prompt, job.rng) for _ in range(self.proposals)])
-        samples = yield from spread(writing, job.rng) if self.stratify else writing
-        return [_read_step(job, sample) for sample in samples]
+        return [_read_step(job, sample) for sample in (yield from self._samples(job.model, prompt, job.rng))]
+
+    def _samples(self, model: Model, prompt: Tokens, rng: Random) -> Program[list[Result]]:
+        if self.diversity != "distinct":
+            writing = together([self.write(model, prompt, rng) for _ in range(self.proposals)])
+            return (yield from stratified(writing, rng) if self.diversity == "stratified" else writing)
+        canvas = Canvas.new(model, prompt, (model.mask_id,) * self.width(model))
+        sampling = self.sampling(banned=(model.eos_id,) if self.ban_eos else ())
+        samples = yield from without_replacement(canvas, self.proposals, sampling, self.slot_size, rng)
+        texts = [list(written.values())[: canvas.end(written)] for written in samples]
+        return [Result(model.renderer.decode(ids), ids, len(ids) < canvas.width) for ids in texts]
 
     def _random_steps(self, job: Job, thoughts: Thoughts) -> list[str]:
         legal = list(job.task.next_thoughts(job.statement, thoughts))
-        if self.stratify or not legal:
+        if self.diversity != "independent" or not legal:
             return job.rng.sample(legal, min(self.proposals, len(legal)))
         return job.rng.choices(legal, k=self.proposals)
 

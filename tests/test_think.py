@@ -6,17 +6,19 @@ import random
 from collections import Counter
 
 import pytest
+import torch
 from conftest import cli, read_jsonl, write_jsonl
 from invented import ROWS
 
 import slotwise
 from slotwise import InputError, OracleEvaluator, RandomEvaluator, Result, Think, generate
+from slotwise.inference.canvas import Canvas
+from slotwise.inference.diversity import stratified, without_replacement
 from slotwise.inference.evaluators.base import Evaluator, Verdict
 from slotwise.inference.evaluators.diagnostics import is_good
 from slotwise.inference.proposals import pass_at
-from slotwise.inference.queries import Prediction, Query, Row
+from slotwise.inference.queries import Prediction, Query, Row, Sampling
 from slotwise.inference.run_folder import read_summary
-from slotwise.inference.scheduler import spread
 from slotwise.tasks import Problem, Task, get_task
 
 
@@ -184,10 +186,13 @@ def test_only_the_oracle_and_random_proposals_use_a_solver(evaluator, monkeypatc
 
 
 @pytest.mark.parametrize("proposer", ["llada", "dream", "refusion", "autoregressive"])
-@pytest.mark.parametrize("judge", ["choice", "state"])
-def test_every_family_proposes_in_batches_whatever_its_neighbours(checkpoints, evaluator, proposer, judge):
+@pytest.mark.parametrize(("judge", "diversity"), [("choice", "stratified"), ("state", "distinct")])
+def test_every_family_proposes_in_batches_whatever_its_neighbours(
+    checkpoints, evaluator, proposer, judge, diversity
+):
     model = slotwise.load(checkpoints[proposer], device="cpu")
     method = Think(max_new_tokens=6, temperature=5, judge=judge, check_rules=False, max_backups=0)
+    method = dataclasses.replace(method, diversity=diversity)
     options, passes = {"task": TwoSteps(), "evaluator": evaluator}, []
     model.network.register_forward_pre_hook(lambda *_: passes.append(1))
 
@@ -207,7 +212,7 @@ def test_stratified_draws_are_uniform_and_cover_every_part():
 
     pairs = Counter()
     for rng in map(random.Random, range(3200)):
-        queries = next(spread(program(rng), rng))
+        queries = next(stratified(program(rng), rng))
         for column in range(2):
             assert sorted(int(4 * query.draws[column]) for query in queries[:4]) == [0, 1, 2, 3]
         pairs[tuple(int(4 * draw) for draw in queries[1].draws)] += 1
@@ -216,13 +221,51 @@ def test_stratified_draws_are_uniform_and_cover_every_part():
     assert list(pairs.values()) == pytest.approx([200] * 16, abs=50)
 
 
-def test_stratified_proposals_differ_more(model):
-    def distinct(stratify):
-        method = Think(max_new_tokens=1, max_thoughts=1, temperature=3, stratify=stratify, max_backups=0)
-        results = generate(model, [f"{n}?" for n in range(100)], method, evaluator=RandomEvaluator())
-        return sum(result.tally.distinct for result in results)
+def test_distinct_samples_are_drawn_without_replacement(evaluator):
+    stop = evaluator.eos_id
+    table = {(): {1: 0.6, 2: 0.3, stop: 0.1}, (1,): {3: 0.5, 4: 0.5}, (2,): {3: 0.9, stop: 0.1}}
+    texts = {(1, 3): 0.3, (1, 4): 0.3, (2, 3): 0.27, (2, stop): 0.03, (stop,): 0.1}
 
-    assert distinct(True) > distinct(False)
+    def draw(seed):
+        canvas = Canvas.new(evaluator, (9,), (evaluator.mask_id,) * 2)
+        program = without_replacement(canvas, 2, Sampling(1.0), 4, random.Random(seed))
+        try:
+            queries = next(program)
+            while True:
+                shares = [table[query.row.tokens[1:]] for query in queries]
+                queries = program.send([Prediction(list(own), list(own.values())) for own in shares])
+        except StopIteration as end:
+            return tuple(tuple(written.values()) for written in end.value)
+
+    drawn = Counter(map(draw, range(5000)))
+    expected = {(a, b): texts[a] * texts[b] / (1 - texts[a]) for a, b in itertools.permutations(texts, 2)}
+    assert {pair: count / 5000 for pair, count in drawn.items()} == pytest.approx(expected, abs=0.015)
+
+
+@pytest.mark.parametrize("proposer", ["llada", "dream", "refusion", "autoregressive"])
+def test_min_p_of_one_leaves_the_greedy_thought_however_it_is_sampled(checkpoints, proposer):
+    model = slotwise.load(checkpoints[proposer], device="cpu")
+    shared = {"max_new_tokens": 10, "max_thoughts": 1}
+    methods = [Think(temperature=0, **shared)]
+    methods += [Think(temperature=9, min_p=1, diversity=way, **shared) for way in ("stratified", "distinct")]
+    greedy, *others = (generate(model, "Go", own, evaluator=RandomEvaluator())[0] for own in methods)
+    assert greedy.text
+    assert [(other.text, other.tally.distinct) for other in others] == [(greedy.text, 1)] * 2
+
+
+def test_proposals_differ_more_than_independent_ones(model):
+    letters = torch.arange(ord("a"), ord("g"))  # equally probable
+    model.network.lm_head.register_forward_hook(
+        lambda _, __, out: torch.zeros_like(out).index_fill(-1, letters, 50)
+    )
+
+    def distinct(**settings):
+        method = Think(max_new_tokens=1, max_thoughts=1, max_backups=0, proposals=6, **settings)
+        results = generate(model, [f"{n}?" for n in range(50)], method, evaluator=RandomEvaluator())
+        return sum(result.tally.distinct for result in results) / 50
+
+    assert distinct() == distinct(diversity="distinct") == 6
+    assert distinct(diversity="independent") == pytest.approx(6 * (1 - (5 / 6) ** 6), abs=0.4)
 
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_good_sample():
