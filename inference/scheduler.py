@@ -1,7 +1,10 @@
 """Searches are generators that yield queries and are sent the predictions, so many can share a batch."""
 
 import itertools
+import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import closing
 from typing import TypeVar
 
 from slotwise.inference.passes import answer
@@ -9,6 +12,8 @@ from slotwise.inference.queries import Prediction, Query
 
 T = TypeVar("T")
 Program = Generator[list[Query], list[Prediction], T]
+
+_IDLE_SECONDS = 0.002
 
 
 def together(programs: Sequence[Program[T]]) -> Program[list[T]]:
@@ -28,6 +33,18 @@ def together(programs: Sequence[Program[T]]) -> Program[list[T]]:
         replies = {
             index: list(itertools.islice(predictions, len(queries))) for index, queries in waiting.items()
         }
+
+
+def awaited(futures: Sequence[Future[T]]) -> Program[list[T]]:
+    """The results of work in other threads. It asks for nothing meanwhile, so other programs go on."""
+    try:
+        for future in futures:
+            while not future.done():
+                yield []
+        return [future.result() for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()
 
 
 def metered(program: Program[T]) -> Program[tuple[T, int]]:
@@ -55,12 +72,16 @@ def run(
             ended.append((index, (yield from program)))
 
     lanes = together([lane() for _ in range(at_once)])
-    queries = next(lanes, None)
-    while queries is not None:
-        try:
-            queries = lanes.send(answer(queries, batch_tokens))
-        except StopIteration:
-            queries = None
-        yield from ended
-        ended.clear()
-    yield from ended
+    with closing(lanes):
+        predictions = None
+        while True:
+            try:
+                queries = lanes.send(predictions)  # type: ignore[arg-type]  # None starts it
+            except StopIteration:
+                return
+            finally:  # what has ended is not lost to another program's error
+                yield from ended
+                ended.clear()
+            if not queries:  # all are waiting for other threads
+                time.sleep(_IDLE_SECONDS)
+            predictions = answer(queries, batch_tokens)

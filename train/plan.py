@@ -82,7 +82,7 @@ def _attention(checkpoint: Checkpoint, source: ModelSettings, record: Record) ->
         source.attention or checkpoint.card.attention,
         {name: name for name in family.attentions},
     )
-    if attention == "steps" and record.unit == "verdict":
+    if attention == "steps" and record.unit in ("verdict", "choice"):
         raise InputError("an evaluator has no thoughts to share; train it with --attention full")
     return attention
 
