@@ -1,7 +1,7 @@
 """Compare `steps` attention with `full`, at equal updates and at equal CPU time.
 
-    python benchmarks/attention.py small RECORDS [llada|dream] [SEED]     # Game of 24, from scratch
-    python benchmarks/attention.py smollm2 RECORDS [dream] [SEED]         # GSM8K, with LoRA
+    python benchmarks/attention.py llada|dream [SEED]    # the adapter of the Game of 24 demo
+    python benchmarks/attention.py RECORDS [SEED]        # SmolLM2 as a Dream model, on GSM8K's records
 
 It prints one JSON line per run. An update has about as many records under either attention, and the
 validation records and their noise are the same.
@@ -11,37 +11,38 @@ import json
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import slotwise
-from slotwise.settings import as_flags
+from slotwise.recipes.runner import Stage, read_recipe, run_stages
 from slotwise.tasks import get_task
 from slotwise.train.sft import prepare, read_settings
 
-CASES: dict[str, dict[str, Any]] = {
-    "small": {
-        "from_scratch": True,
-        "model_init_kwargs": {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2},
-        "use_muon": True,
-        "learning_rate": 4e-3,
-        "adam_beta2": 0.99,
-        "per_device_train_batch_size": 128,
-        "max_steps": 1200,
-    },
-    "smollm2": {
-        "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "width": 40,
-        "learning_rate": 1e-3,
-        "per_device_train_batch_size": 8,
-        "max_steps": 70,
-        "eval_fraction": 0.003,
-    },
+SMOLLM2 = {
+    "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "family": "dream",
+    "width": 40,
+    "learning_rate": 1e-3,
+    "warmup_steps": 0.05,
+    "per_device_train_batch_size": 8,
+    "max_steps": 70,
+    "eval_fraction": 0.003,
 }
-SHARED = {"warmup_steps": 0.05, "eval_strategy": "steps", "eval_steps": 10**9, "logging_strategy": "no"}
+SHARED = {"eval_strategy": "steps", "eval_steps": 10**9, "logging_strategy": "no"}
+
+
+def demo_adapter(family: str, seed: int, folder: str) -> dict[str, Any]:
+    """Train the demo's base, with full attention, and return the settings of its adapter."""
+    stages = {stage.name: stage for stage in read_recipe("game24/demo")[1]}
+    stages["base"].settings.update(family=family, seed=seed)
+    run_stages([stages[name] for name in ("openings", "base", "thoughts")], Path(folder))
+    return stages["adapter"].settings | {"family": family}
 
 
 def new_trainer(settings: dict[str, Any], folder: str) -> Any:
-    return prepare(*read_settings(as_flags(settings | {"output_dir": folder, "save_strategy": "no"})))
+    stage = Stage("adapter", "sft", settings | {"output_dir": folder, "save_strategy": "no"})
+    return prepare(*read_settings(stage.flags(Path(folder))))
 
 
 def sampled_chains(model: slotwise.Model) -> dict[str, float]:
@@ -77,10 +78,15 @@ def measure(name: str, settings: dict[str, Any], folder: str) -> float:
     return seconds
 
 
-def main(case: str, records: str, family: str = "dream", seed: str = "0") -> None:
-    full = CASES[case] | SHARED | {"dataset_name": records, "family": family, "seed": int(seed)}
-    steps = full | {"attention": "steps"}
+def main(case: str, seed: str = "0") -> None:
     with tempfile.TemporaryDirectory() as folder:
+        own = (
+            SMOLLM2 | {"dataset_name": case}
+            if Path(case).is_file()
+            else demo_adapter(case, int(seed), folder)
+        )
+        full = own | SHARED | {"seed": int(seed)}
+        steps = full | {"attention": "steps"}
         rows = new_trainer(steps, folder).plan.training
         per_row = sum(map(len, rows)) / len(rows)
         print(json.dumps({"records_per_row": round(per_row, 2)}))
