@@ -1,10 +1,6 @@
 import json
-import os
 import random
 import shutil
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -32,15 +28,6 @@ CHAT_TEMPLATE = (
 
 def cli(*words):
     dispatch([str(word) for word in words])
-
-
-def on_two_processes(script, *words):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
-    command = [*launch, f"--master_port={port}", ROOT / "train" / script, *map(str, words)]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    subprocess.run(command, check=True, env=environment, timeout=300)
 
 
 def read_jsonl(path):

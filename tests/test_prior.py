@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from conftest import PROMPTS, cli, edit_json, on_two_processes, read_jsonl, write_jsonl
+from conftest import PROMPTS, cli, edit_json, read_jsonl, write_jsonl
 from safetensors.torch import load_file, save_file
 
 import slotwise
@@ -272,16 +272,6 @@ def test_traces_leave_out_trained_problems_and_on_request_wrong_answers(scratch_
     assert traced("b.jsonl", keep_trained_problems=True, only_correct=True) == {("3 3 8 8", True)}
     with pytest.raises(InputError, match="no answer was accepted"):
         traced("c.jsonl", only_correct=True)
-
-
-def test_distill_on_two_processes_gives_the_prior_of_one(checkpoints, tmp_path):
-    cli(*traces_flags(checkpoints["dream"], tmp_path / "traces.jsonl", limit=5))
-    flags = ["--dataset_name", tmp_path / "traces.jsonl", "--num_train_epochs", 3, "--device", "cpu"]
-    cli("distill", *flags, "--output_dir", tmp_path / "one")
-    on_two_processes("distill.py", *flags, "--output_dir", tmp_path / "two")
-    one, two = (load_file(tmp_path / name / "prior.safetensors") for name in ("one", "two"))
-    torch.testing.assert_close(two, one, atol=2e-3, rtol=1e-3)
-    assert one["centre"].any()
 
 
 def test_distill_refuses_what_it_cannot_use(distilled, records, tmp_path):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from conftest import ROOT, on_two_processes, read_jsonl, write_jsonl
+from conftest import ROOT, read_jsonl, write_jsonl
 from training import SGD, logged, weights
 
 import slotwise
@@ -76,12 +76,6 @@ def test_accumulation_and_checkpointing_give_the_update_of_one_batch(sft, checkp
     torch.testing.assert_close(weights(sft(checkpoints[family], "parts", **parts, **SGD)), weights(whole))
 
 
-def test_script_on_two_processes_gives_the_update_of_one(sft, flags, checkpoints, tmp_path):
-    on_two_processes("sft.py", *flags(checkpoints["dream"], "two", per_device_train_batch_size=4, **SGD))
-    one = sft(checkpoints["dream"], per_device_train_batch_size=8, **SGD)
-    torch.testing.assert_close(weights(tmp_path / "two"), weights(one))
-
-
 def test_accelerate_launches_the_script_with_a_config_and_overrides(flags, checkpoints, tmp_path):
     (tmp_path / "config.yaml").write_text(
         "learning_rate: 1e-5\nlora_r: 2\nlora_alpha: 3\nsave_strategy: no\n"
@@ -90,7 +84,7 @@ def test_accelerate_launches_the_script_with_a_config_and_overrides(flags, check
         sys.executable,
         "-m",
         "accelerate.commands.launch",
-        "--num_processes=1",
+        f"--config_file={ROOT}/recipes/accelerate/one_gpu.yaml",
         ROOT / "train" / "sft.py",
     ]
     argv = flags(checkpoints["llada"], config=tmp_path / "config.yaml", lora_r=4, hub_token="secret")

@@ -1,0 +1,54 @@
+"""One process of a launch. It runs a JSON file's commands in turn, so that they share the cost of starting.
+
+In a run whose folder is called `killed`, the last process dies while it saves the checkpoint of step 4.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from slotwise.cli import dispatch
+from slotwise.train import causal
+
+rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+save, weights, held, passes = torch.save, [], [], []
+
+
+def save_or_die(value, file, **options):
+    if rank == processes - 1 and "killed/checkpoint-4" in str(getattr(file, "name", "")) + str(file):
+        time.sleep(1)  # the others get as far as they can
+        os.kill(os.getpid(), signal.SIGKILL)
+    save(value, file, **options)
+
+
+def count_weights(module, name, weight):
+    weights.append(weight)
+    held.append(sum(own.numel() for own in set(weights) if not own.is_meta))
+
+
+def count_passes(module, inputs):
+    if isinstance(module, torch.nn.Embedding):
+        passes.append(inputs[0].numel())
+
+
+if __name__ == "__main__":
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED"):
+        import deepspeed
+
+        # It takes a minute to compile, and its waiting is busy. gloo does the same work.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    causal._CHUNK = 0  # TRL's own head, as for a real vocabulary
+    torch.save = save_or_die
+    torch.nn.modules.module.register_module_parameter_registration_hook(count_weights)
+    torch.nn.modules.module.register_module_forward_pre_hook(count_passes)
+    for name, words in json.loads(Path(sys.argv[1]).read_text()).items():
+        dispatch(words)
+        seen = {"most_weights_held": max(held), "passes": passes}
+        Path(sys.argv[1]).with_name(f"{name}.{rank}.json").write_text(json.dumps(seen))
+        for notes in (weights, held, passes):
+            notes.clear()
