@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import send_to_device
 from peft import LoraConfig
 
 import slotwise
@@ -58,9 +59,9 @@ def train(model: slotwise.Model, prompts: list[list[int]], steps: int) -> int:
         [p for p in model.network.parameters() if p.requires_grad], 1e-4, fused=True
     )
     for step in range(steps):
-        batch = batcher(examples, step)
+        batch = batcher([(example,) for example in examples], step)
         with torch.autocast("cuda", torch.bfloat16):
-            loss = batcher.objective.loss(model, batch._make(part.cuda() for part in batch))
+            loss = batcher.objective.loss(model, send_to_device(batch, model.device))
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()

@@ -11,6 +11,7 @@ COMMANDS = {
     "thoughts": ("data_builders.thoughts", "build training records for a task"),
     "sample": ("data_builders.sample", "sample and grade chains from a teacher, to build records from"),
     "sft": ("train.sft", "fine-tune a model on records"),
+    "export": ("export", "write an adapter or a merged model for the authors' own code"),
     "traces": ("data_builders.traces", "record the decisions of a search"),
     "distill": ("train.distill", "fit a slot prior to search traces"),
     "solve": ("inference.solve", "solve one problem"),

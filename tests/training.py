@@ -31,7 +31,7 @@ def sft(flags, tmp_path):
 
 
 def weights(folder):
-    return load_file(next(folder.glob("*.safetensors")))
+    return load_file(next(folder.glob("*model.safetensors")))
 
 
 def logged(folder, key):

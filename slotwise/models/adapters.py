@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,25 +37,30 @@ def new_adapter(network: Any, config: LoraConfig, in_float32: bool = True) -> Pe
     return get_peft_model(network, config, autocast_adapter_dtype=in_float32)
 
 
-def attach_adapter(network: Any, folder: Path, family: Family) -> PeftModel:
-    """Wrap the network in the folder's adapter. Every tensor must land, and every LoRA layer get its own."""
+def read_adapter(folder: Path, rename: Callable[[str], str]) -> tuple[LoraConfig, dict[str, Any]]:
+    """The folder's config and tensors, with every module renamed."""
     config = PeftConfig.from_pretrained(str(folder))
     if config.peft_type != "LORA":
         raise InputError(f"{folder} holds a {config.peft_type.value} adapter; only LoRA is supported")
     try:
-        published = load_peft_weights(str(folder), device="cpu")
+        stored = load_peft_weights(str(folder), device="cpu")
     except (SafetensorError, ValueError) as error:
         raise InputError(f"cannot read the adapter's weights in {folder}: {error}") from None
-    _retarget(config, published, family)
+    _retarget(config, stored, rename)
     if not config.target_modules:
         raise InputError(f"{folder} holds no LoRA weights")
+    return config, {rename(key): tensor for key, tensor in stored.items()}
+
+
+def attach_adapter(network: Any, folder: Path, family: Family) -> PeftModel:
+    """Wrap the network in the folder's adapter. Every tensor must land, and every LoRA layer get its own."""
+    config, tensors = read_adapter(folder, family.stock_name)
     modules = dict(network.named_modules())
     if strays := sorted(config.target_modules - modules.keys()):
         raise InputError(f"the adapter in {folder} is for another model: this one has no {strays[0]}")
 
     # Training under autocast multiplied by the adapter in the network's dtype, so inference does too.
     tuned = get_peft_model(network, config, autocast_adapter_dtype=False)
-    tensors = {family.stock_name(key): tensor for key, tensor in published.items()}
     overwritten = [weight for name, weight in tuned.named_parameters() if name in tensors]  # a stored head
     try:
         with gathered(overwritten, write=True):
@@ -76,23 +82,23 @@ def check_saved(network: PeftModel, folder: Path) -> None:
         raise OSError(f"the adapter saved in {folder} has {saved:,} of its {trained:,} weights")
 
 
-def _retarget(config: Any, tensors: dict[str, Any], family: Family) -> None:
+def _retarget(config: Any, tensors: dict[str, Any], rename: Callable[[str], str]) -> None:
     """Name the adapted modules after the tensors: `target_modules` may list names that matched nothing."""
     ranks = {match[1]: len(tensor) for key, tensor in tensors.items() if (match := _LORA_A.fullmatch(key))}
     alphas = config.alpha_pattern or {}
-    config.target_modules = {family.stock_name(module) for module in ranks}
+    config.target_modules = {rename(module) for module in ranks}
     config.rank_pattern = {
-        family.stock_name(module): rank for module, rank in ranks.items() if rank != config.r
+        rename(module): rank for module, rank in ranks.items() if rank != config.r
     }
     config.alpha_pattern = {
-        family.stock_name(module): alphas[key]
+        rename(module): alphas[key]
         for module in ranks
         if (key := get_pattern_key(alphas, module)) in alphas
     }
     if config.modules_to_save:
         owners = {key.removeprefix(_PREFIX).rpartition(".")[0] for key in tensors}
         saved = tuple(config.modules_to_save)
-        config.modules_to_save = [family.stock_name(module) for module in owners if module.endswith(saved)]
+        config.modules_to_save = [rename(module) for module in owners if module.endswith(saved)]
     config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
     config.base_model_name_or_path = config.task_type = None
     config.inference_mode = True

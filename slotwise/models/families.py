@@ -21,16 +21,31 @@ class Family:
     objective: str  # a key of `train.objectives.OBJECTIVES`
     diffusion: bool = True
     end_of_turn: str | None = None
-    renames: Mapping[str, str] = field(default_factory=dict)  # published tensor names to stock ones
+    # Parts of published tensor names, and the stock ones. Those that open with a dot follow a block's number.
+    renames: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def attentions(self) -> tuple[Attention, ...]:
         """Those that it can be tuned with."""
         return ("full", "steps") if self.attention == "full" else (self.attention,)
 
+    @property
+    def key_mapping(self) -> dict[str, str]:
+        """`renames` as patterns, which leave stock names alone."""
+        return {
+            (r"(?<=\d)" if part.startswith(".") else "") + re.escape(part): stock
+            for part, stock in self.renames.items()
+        }
+
     def stock_name(self, name: str) -> str:
-        for pattern, replacement in self.renames.items():
-            name = re.sub(pattern, replacement, name)
+        for pattern, stock in self.key_mapping.items():
+            name = re.sub(pattern, stock, name)
+        return name
+
+    def published_name(self, name: str) -> str:
+        name = self.stock_name(name)
+        for part, stock in self.renames.items():
+            name = name.replace(stock, part)
         return name
 
 
@@ -42,19 +57,19 @@ LLADA = Family(
     objective="llada",
     end_of_turn="<|eot_id|>",
     renames={
-        r"model\.transformer\.wte": "model.embed_tokens",
-        r"model\.transformer\.ln_f": "model.norm",
-        r"model\.transformer\.ff_out": "lm_head",
-        r"model\.transformer\.blocks": "model.layers",
-        r"\.attn_norm": ".input_layernorm",
-        r"\.ff_norm": ".post_attention_layernorm",
-        r"(?<=\d)\.q_proj": ".self_attn.q_proj",
-        r"(?<=\d)\.k_proj": ".self_attn.k_proj",
-        r"(?<=\d)\.v_proj": ".self_attn.v_proj",
-        r"\.attn_out": ".self_attn.o_proj",
-        r"\.ff_proj": ".mlp.gate_proj",
-        r"(?<=\d)\.up_proj": ".mlp.up_proj",
-        r"(?<=\d)\.ff_out": ".mlp.down_proj",
+        "model.transformer.wte": "model.embed_tokens",
+        "model.transformer.ln_f": "model.norm",
+        "model.transformer.ff_out": "lm_head",
+        "model.transformer.blocks": "model.layers",
+        ".attn_norm": ".input_layernorm",
+        ".ff_norm": ".post_attention_layernorm",
+        ".q_proj": ".self_attn.q_proj",
+        ".k_proj": ".self_attn.k_proj",
+        ".v_proj": ".self_attn.v_proj",
+        ".attn_out": ".self_attn.o_proj",
+        ".ff_proj": ".mlp.gate_proj",
+        ".up_proj": ".mlp.up_proj",
+        ".ff_out": ".mlp.down_proj",
     },
 )
 DREAM = Family("dream", "qwen2", "full", shifted=True, objective="dream", end_of_turn="<|im_end|>")

@@ -46,26 +46,42 @@ def load(
     The defaults are bfloat16 on a GPU if there is one, otherwise float32 on the CPU. The device "auto"
     spreads the layers over all GPUs. `max_length` replaces the checkpoint's context length.
     """
-    name = str(model_name_or_path)
-    placement = dtype, device, _four_bits(choose_dtype(dtype, _device(device))) if load_in_4bit else None
+    quantisation = _four_bits(choose_dtype(dtype, _device(device))) if load_in_4bit else None
+    return load_tuned(
+        *open_tuned(model_name_or_path, adapter, revision, max_length), dtype, device, quantisation
+    )
+
+
+def open_tuned(
+    name: str | os.PathLike[str],
+    adapter: str | os.PathLike[str] | None,
+    revision: str | None = None,
+    max_length: int | None = None,
+    weights: bool = True,
+) -> tuple["Checkpoint", Path | None]:
+    """The checkpoint and the adapter's folder that `load` takes these names for."""
     if adapter is None:
-        folder = locate(name, revision)
-        if not (folder / ADAPTER_CONFIG).exists():
-            return Checkpoint.open(name, revision, max_length=max_length).load(*placement)
-        adapter, revision = folder, None
-        if not (name := read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")):
-            raise InputError(f"the adapter in {folder} does not name its base model")
+        if not (locate(name, revision, SMALL_FILES) / ADAPTER_CONFIG).exists():
+            return Checkpoint.open(name, revision, None, max_length, weights), None
+        adapter, revision = locate(name, revision), None
+        if not (name := read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")):
+            raise InputError(f"the adapter in {adapter} does not name its base model")
 
     adapter = locate(adapter)
     if not (adapter / ADAPTER_CONFIG).exists():
         raise InputError(f"{adapter} is not an adapter: it has no {ADAPTER_CONFIG}")
     card = Card.find(adapter)
-    if card and card.base_model == name:
+    if card and card.base_model == str(name):
         revision = revision or card.revision
-    checkpoint = Checkpoint.open(name, revision, card.family if card else None, max_length)
+    return Checkpoint.open(name, revision, card.family if card else None, max_length, weights), adapter
+
+
+def load_tuned(checkpoint: "Checkpoint", adapter: Path | None, *placement: Any) -> Model:
+    """`placement` is the arguments of `Checkpoint.load`."""
     model = checkpoint.load(*placement)
-    model.network = attach_adapter(model.network, adapter, model.family).eval()
-    model.card = card or model.card
+    if adapter is not None:
+        model.network = attach_adapter(model.network, adapter, model.family).eval()
+        model.card = Card.find(adapter) or model.card
     return model
 
 
@@ -207,7 +223,7 @@ class Checkpoint:
             network, report = AutoModelForCausalLM.from_pretrained(
                 self.folder,
                 config=self.config,
-                key_mapping=dict(FAMILIES[self.card.family].renames),
+                key_mapping=FAMILIES[self.card.family].key_mapping,
                 attn_implementation=IMPLEMENTATION,
                 trust_remote_code=False,
                 generation_config=GenerationConfig(),  # Dream's own is one that transformers refuses to save
