@@ -35,13 +35,15 @@ def write_recipe(path, stages):
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
-def test_shipped_recipe_runs_in_miniature_and_a_second_run_does_nothing(name, tmp_path, capsys):
+def test_shipped_recipe_runs_in_miniature_and_a_second_run_does_nothing(name, checkpoints, tmp_path, capsys):
     _, stages = read_recipe(name)
     small = {
         stage.name: {"command": stage.command} | stage.settings | SHRINK[stage.command] for stage in stages
     }
     for settings in small.values():
         settings.update({"simulations": 4} if "simulations" in settings else {})
+        if "SmolLM2" in settings.get("model_name_or_path", ""):
+            settings["model_name_or_path"] = str(checkpoints["autoregressive"])
     recipe, folder = write_recipe(tmp_path / "small.yaml", small), tmp_path / "run folder"
 
     cli("run", recipe, "--output_dir", folder)

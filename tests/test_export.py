@@ -60,7 +60,9 @@ def test_merged_model_has_the_published_layout_and_the_authors_logits(export, fa
     exported = export("--model_name_or_path", base, "--adapter", base / "adapter", "--merge")
 
     assert weights(exported).keys() == load_file(base / "model.safetensors").keys()
-    assert json.loads((exported / "config.json").read_text()) == json.loads((base / "config.json").read_text())
+    assert json.loads((exported / "config.json").read_text()) == json.loads(
+        (base / "config.json").read_text()
+    )
     assert (exported / "modeling.py").read_text() == "# theirs"
     torch.testing.assert_close(logits(exported), logits(base, base / "adapter"), atol=2e-4, rtol=0)
     assert not torch.allclose(logits(exported), logits(base), atol=0.01)

@@ -200,3 +200,10 @@ def test_checkpoint_without_a_tokenizer_takes_ids_only():
     assert result.token_ids
     with pytest.raises(InputError, match="no tokenizer"):
         slotwise.generate(model, "Hi")
+
+
+def test_cut_off_tokenizer_is_named(checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints["dream"], tmp_path / "dream")
+    (folder / "tokenizer.json").write_text("")
+    with pytest.raises(InputError, match="cannot read the tokenizer"):
+        slotwise.load(folder)

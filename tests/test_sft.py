@@ -5,8 +5,12 @@ import sys
 
 import pytest
 import torch
-from conftest import ROOT, read_jsonl, write_jsonl
+from conftest import ROOT, character_tokenizer, read_jsonl, write_jsonl
+from filelock import FileLock
+from test_architectures import saved
 from training import SGD, logged, weights
+from transformers import TrainerCallback
+from transformers.integrations import integration_utils
 
 import slotwise
 from slotwise import InputError
@@ -124,11 +128,34 @@ def test_fully_tuned_model_reloads_as_its_family(flags, checkpoints, family, tmp
     torch.testing.assert_close(loaded.logits([[1, 2, 3]]), trainer.tuned.logits([[1, 2, 3]]))
 
 
-def test_another_run_is_not_overwritten(sft, checkpoints):
+def test_another_run_is_not_overwritten(sft, checkpoints, records, tmp_path):
     before = weights(folder := sft(checkpoints["llada"]))
-    with pytest.raises(InputError, match="already holds"):
-        sft(checkpoints["llada"], seed=1)
+    fewer = write_jsonl(tmp_path / "fewer.jsonl", read_jsonl(records)[1:])
+    resume = {"resume_from_checkpoint": True, "max_steps": 4}
+    for settings, message in [
+        ({}, "already holds"),
+        (resume | {"seed": 1}, "another run, with seed 42 and not 1"),
+        (resume | {"dataset_name": fewer, "width": 30}, "another run, with records"),
+        (resume | {"output_dir": checkpoints["dream"]}, "did not train"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            sft(checkpoints["llada"], **settings)
+    with FileLock(folder / ".sft.lock"), pytest.raises(InputError, match="another run is training"):
+        sft(checkpoints["llada"], **resume)
     torch.testing.assert_close(weights(folder), before)
+    assert logged(sft(checkpoints["llada"], **resume), "step")[-1] == 4
+
+
+def test_trackers_get_the_losses(sft, checkpoints, monkeypatch):
+    seen = {}
+
+    class Tracker(TrainerCallback):
+        def on_log(self, *_, logs, **__):
+            seen.update(logs)
+
+    monkeypatch.setitem(integration_utils.INTEGRATION_TO_CALLBACK, "wandb", Tracker)
+    sft(checkpoints["dream"], report_to=["wandb"], logging_steps=1, eval_samples=1)
+    assert {"loss", "eval_loss", "eval_exact_match"} <= seen.keys()
 
 
 @pytest.mark.parametrize(
@@ -145,24 +172,29 @@ def test_model_from_scratch_writes_what_it_learnt(scratch_model, method):
 
 
 @pytest.mark.parametrize("style", ["dream", "refusion"])
+@pytest.mark.parametrize(
+    ("model_type", "rows", "use_peft"), [("llama", 240, True), ("qwen2", 256, True), ("qwen3", 240, False)]
+)
 def test_autoregressive_model_becomes_a_diffusion_model_with_a_new_mask_token(
-    flags, checkpoints, tmp_path, style
+    flags, tmp_path, style, model_type, rows, use_peft
 ):
-    trainer = prepare(*read_settings(flags(checkpoints["autoregressive"], family=style, learning_rate=0.01)))
+    saved(base := tmp_path / "base", model_type, vocab_size=rows, eos_token_id=231)
+    character_tokenizer(240, {}, "<|im_end|>").save_pretrained(base)
+    trainer = prepare(*read_settings(flags(base, family=style, learning_rate=0.01, use_peft=use_peft)))
     trainer.train()
     trainer.save_model()
     trainer.model.eval()
 
-    loaded = slotwise.load(checkpoints["autoregressive"], tmp_path / "out", device="cpu")
+    loaded = slotwise.load(tmp_path / "out", device="cpu")
 
     assert (loaded.family.name, loaded.mask_id) == (style, 240)
-    assert all("lora_" in name for name in weights(tmp_path / "out"))
+    assert all("lora_" in name for name in weights(tmp_path / "out")) == use_peft
     torch.testing.assert_close(loaded.logits([[1, 240, 240, 3]]), trainer.tuned.logits([[1, 240, 240, 3]]))
 
 
-def test_four_bit_adapter_trains(sft, checkpoints):
+def test_four_bit_adapter_trains(sft, checkpoints, family):
     pytest.importorskip("bitsandbytes")
-    folder = sft(checkpoints["llada"], load_in_4bit=True)
+    folder = sft(checkpoints[family], load_in_4bit=True, gradient_checkpointing=True)
     assert all(tensor.any() for tensor in weights(folder).values())
 
 

@@ -87,13 +87,9 @@ def _retarget(config: Any, tensors: dict[str, Any], rename: Callable[[str], str]
     ranks = {match[1]: len(tensor) for key, tensor in tensors.items() if (match := _LORA_A.fullmatch(key))}
     alphas = config.alpha_pattern or {}
     config.target_modules = {rename(module) for module in ranks}
-    config.rank_pattern = {
-        rename(module): rank for module, rank in ranks.items() if rank != config.r
-    }
+    config.rank_pattern = {rename(module): rank for module, rank in ranks.items() if rank != config.r}
     config.alpha_pattern = {
-        rename(module): alphas[key]
-        for module in ranks
-        if (key := get_pattern_key(alphas, module)) in alphas
+        rename(module): alphas[key] for module in ranks if (key := get_pattern_key(alphas, module)) in alphas
     }
     if config.modules_to_save:
         owners = {key.removeprefix(_PREFIX).rpartition(".")[0] for key in tensors}

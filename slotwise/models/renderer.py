@@ -8,6 +8,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, normalizers
 from transformers import PreTrainedTokenizerFast, Qwen2Tokenizer
 
+from slotwise.errors import InputError
 from slotwise.models.families import Family
 
 Tokens = tuple[int, ...]
@@ -39,11 +40,14 @@ class Prompt(tuple[int, ...]):
 
 
 def load_tokenizer(folder: Path) -> PreTrainedTokenizerFast | None:
-    if (folder / "tokenizer.json").exists():
-        return PreTrainedTokenizerFast.from_pretrained(folder)
-    if (folder / "vocab.json").exists():
-        # Dream's config names a remote class, which gives the same ids as this one.
-        return Qwen2Tokenizer.from_pretrained(folder)
+    try:
+        if (folder / "tokenizer.json").exists():
+            return PreTrainedTokenizerFast.from_pretrained(folder)
+        if (folder / "vocab.json").exists():
+            # Dream's config names a remote class, which gives the same ids as this one.
+            return Qwen2Tokenizer.from_pretrained(folder)
+    except Exception as error:  # the tokenizers library raises nothing more specific
+        raise InputError(f"cannot read the tokenizer in {folder}: {error}") from error
     return None
 
 
