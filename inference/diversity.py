@@ -53,6 +53,7 @@ def without_replacement(
 
     Every text arrives after an exponential time whose rate is its probability, and the first to arrive
     are the sample. A branch arrives with the first of its texts, so only `count` branches need be followed.
+    At temperature 0 a text arrives at its mean time, which makes this plain beam search.
     """
     sampling = replace(sampling, tempered=True, most_probable=_TOKENS_PER_SAMPLE * count)
 
@@ -72,12 +73,13 @@ def without_replacement(
                 for token, share in zip(tokens, shares, strict=True)
                 if share
             }
-            times = {token: rng.expovariate(rates[token]) for token in sorted(rates)}
-            soonest = min(times.values())
-            children += [
-                (parent.arrival + (time - soonest), index, token, rates[token])
-                for token, time in times.items()
-            ]
+            if sampling.temperature:
+                times = {token: rng.expovariate(rates[token]) for token in sorted(rates)}
+                soonest = min(times.values())
+                arrivals = {token: parent.arrival + (time - soonest) for token, time in times.items()}
+            else:
+                arrivals = {token: 1 / rate for token, rate in rates.items()}
+            children += [(arrival, index, token, rates[token]) for token, arrival in arrivals.items()]
         known = [prediction.prefix and prediction.prefix.compact() for prediction in predictions]
         grown = [
             _Branch(arrival, probability, growing[index].written | {place: token}, known[index])

@@ -226,9 +226,9 @@ def test_distinct_samples_are_drawn_without_replacement(evaluator):
     table = {(): {1: 0.6, 2: 0.3, stop: 0.1}, (1,): {3: 0.5, 4: 0.5}, (2,): {3: 0.9, stop: 0.1}}
     texts = {(1, 3): 0.3, (1, 4): 0.3, (2, 3): 0.27, (2, stop): 0.03, (stop,): 0.1}
 
-    def draw(seed):
+    def draw(seed, count=2, temperature=1.0):
         canvas = Canvas.new(evaluator, (9,), (evaluator.mask_id,) * 2)
-        program = without_replacement(canvas, 2, Sampling(1.0), 4, random.Random(seed))
+        program = without_replacement(canvas, count, Sampling(temperature), 4, random.Random(seed))
         try:
             queries = next(program)
             while True:
@@ -240,6 +240,8 @@ def test_distinct_samples_are_drawn_without_replacement(evaluator):
     drawn = Counter(map(draw, range(5000)))
     expected = {(a, b): texts[a] * texts[b] / (1 - texts[a]) for a, b in itertools.permutations(texts, 2)}
     assert {pair: count / 5000 for pair, count in drawn.items()} == pytest.approx(expected, abs=0.015)
+    most_probable = ((1, 3), (1, 4), (2, 3), (stop,))
+    assert {draw(seed, count=4, temperature=0) for seed in range(20)} == {most_probable}
 
 
 @pytest.mark.parametrize("proposer", ["llada", "dream", "refusion", "autoregressive"])

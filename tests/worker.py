@@ -1,6 +1,6 @@
 """One process of a launch. It runs a JSON file's commands in turn, so that they share the cost of starting.
 
-In a run whose folder is called `killed`, the last process dies while it saves the checkpoint of step 4.
+In a run whose folder is called `killed`, the last process dies once, while it saves the checkpoint of step 4.
 """
 
 import json
@@ -20,7 +20,10 @@ save, weights, held, passes = torch.save, [], [], []
 
 
 def save_or_die(value, file, **options):
-    if rank == processes - 1 and "killed/checkpoint-4" in str(getattr(file, "name", "")) + str(file):
+    died = Path(sys.argv[1]).with_name("died")
+    doomed = rank == processes - 1 and not died.exists()
+    if doomed and "killed/checkpoint-4" in str(getattr(file, "name", "")) + str(file):
+        died.touch()
         time.sleep(1)  # the others get as far as they can
         os.kill(os.getpid(), signal.SIGKILL)
     save(value, file, **options)
