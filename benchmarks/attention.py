@@ -26,7 +26,7 @@ SMOLLM2 = {
     "learning_rate": 1e-3,
     "warmup_steps": 0.05,
     "per_device_train_batch_size": 8,
-    "max_steps": 70,
+    "max_steps": 40,
     "eval_fraction": 0.003,
 }
 SHARED = {"eval_strategy": "steps", "eval_steps": 10**9, "logging_strategy": "no"}

@@ -22,7 +22,7 @@ WORKER = ROOT / "tests" / "worker.py"
 SHARED = SGD | {"max_steps": 4, "use_cpu": True, "gradient_accumulation_steps": 2, "eval_samples": 3}
 RUNS = {
     "head": ("llada", {"lora_target_modules": ["q_proj", "down_proj", "lm_head"]}),
-    "slots": ("refusion", {"max_steps": 3}),
+    "slots": ("refusion", {"max_steps": 3, "per_device_eval_batch_size": 1}),  # 2 samples in turn, against 1
     "steps": ("dream", {"attention": "steps", "cart_p": 0.1, "gradient_checkpointing": True}),
     "adapted": ("autoregressive", {"family": "dream", "use_peft": False, "packing": True, "max_length": 512}),
     "trl": ("autoregressive", {}),
@@ -125,7 +125,10 @@ def seen(folder, name, key):
 @pytest.mark.parametrize("name", RUNS)
 def test_two_processes_give_the_weights_losses_and_samples_of_one(layout, one, two, name):
     assert any((two / name).glob("checkpoint-*/global_step*")) == (layout != "ddp")  # DeepSpeed's own files
-    torch.testing.assert_close(weights(two / name), weights(one / name))
+    expected, saved = weights(one / name), weights(two / name)
+    if (layout, name) == ("zero2", "adapted"):  # DeepSpeed saves a tied head under both its names
+        expected["lm_head.weight"] = expected["model.embed_tokens.weight"]
+    torch.testing.assert_close(saved, expected)
     torch.testing.assert_close(
         *(slotwise.load(f / name, device="cpu").logits([[1, 2, 3]]) for f in (two, one)), atol=1e-4, rtol=0
     )
@@ -136,7 +139,7 @@ def test_two_processes_give_the_weights_losses_and_samples_of_one(layout, one, t
 def test_a_process_with_no_targets_or_shorter_samples_still_makes_every_pass(layout, two):
     first, second = seen(two, "slots", "passes")
     assert min(first[:6]) > 100
-    assert second[5] == 1  # the last batch of the epoch
+    assert second[5] == 2  # the last batch of the epoch: a token of padding in each row
     assert (len(first) == len(second)) == (layout == "zero3")
 
 

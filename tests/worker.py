@@ -30,8 +30,9 @@ def save_or_die(value, file, **options):
 
 
 def count_weights(module, name, weight):
-    weights.append(weight)
-    held.append(sum(own.numel() for own in set(weights) if not own.is_meta))
+    if not passes:  # while the model loads; a prior is built later
+        weights.append(weight)
+        held.append(sum(own.numel() for own in set(weights) if not own.is_meta))
 
 
 def count_passes(module, inputs):

@@ -46,7 +46,7 @@ class Batcher:
         return self.doubt(noised, target, rng) if self.doubt else noised
 
     def __call__(self, rows: Sequence[Row], epoch: int) -> Batch:
-        """A batch of empty rows is one token of padding, so that it can still go through the model."""
+        """A batch of empty rows is one column of padding, so that it can still go through the model."""
         plain = all(len(row) == 1 and not row[0].starts for row in rows)
         sheet = _Sheet(len(rows), max(1, *map(self.length, rows)), plain)
         for index, row in enumerate(rows):

@@ -35,7 +35,7 @@ class Job:
     def estimate(self, batch: BatchShape, processes: int = 1, zero_stage: int = 0) -> Estimate:
         weights = list(self.network.parameters())
         trained = sum(weight.numel() for weight in weights if weight.requires_grad)
-        frozen = self.bytes_per_value * (sum(weight.numel() for weight in weights) - trained)
+        frozen: float = self.bytes_per_value * (sum(weight.numel() for weight in weights) - trained)
         if self.quantised_bits:  # with a float32 scale for every 64 weights
             quantised = sum(m.weight.numel() for m in self._linears() if not m.weight.requires_grad)
             frozen -= quantised * (self.bytes_per_value - self.quantised_bits / 8 - 4 / 64)
