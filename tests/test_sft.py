@@ -262,7 +262,7 @@ def test_every_data_format_gives_the_same_record(tmp_path):
     rows = [
         {"prompt": "2 + 2?", "completion": "4"},
         {"prompt": [question], "completion": [answer]},
-        {"query": "2 + 2?", "response": "4"},
+        {"Query": "2 + 2?", " response": "4"},
         {"messages": [question, answer, {"role": "user", "content": "Twice?"}, answer | {"content": "8"}]},
     ]
     (tmp_path / "set").mkdir()
@@ -320,6 +320,8 @@ def test_bad_shape_of_a_new_model_is_named(sft, shape, message):
     [
         ({"question": "c"}, r"the columns \['question'\] hold neither"),
         ({"query": "c"}, "no 'response'"),
+        ({"query": " ", "response": "d"}, "the prompt has no text"),
+        ({"messages": [{"role": "Assistant", "content": "c"}]}, "unknown role 'Assistant'; did you mean"),
         ({"messages": [{"role": "user", "content": "c"}]}, "'messages' needs a message of the assistant's"),
     ],
 )

@@ -132,6 +132,7 @@ def uncached(canvas, written, wanted, known):
         slotwise.Denoise(max_thoughts=3, block_length=4),
         slotwise.MCTS(max_thoughts=2, slot_size=2, slots_per_block=3, simulations=16),
         slotwise.Think(max_thoughts=2, proposals=3, beam=2, check_rules=False),
+        slotwise.Think(max_thoughts=2, proposals=3, diversity="distinct", judge="state", check_rules=False),
     ],
     ids=lambda method: method.name,
 )

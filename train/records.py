@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, Protocol, TypeVar, get_args
 
 import numpy as np
 
-from slotwise.errors import InputError
+from slotwise.errors import InputError, choose
 from slotwise.files import Row, digest, read_hub_rows, read_rows
 from slotwise.models.card import Unit
 from slotwise.models.renderer import Message, Renderer
 from slotwise.train.objectives import Ids
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class Record(NamedTuple):
@@ -51,6 +53,7 @@ def load_records(name: str, config: str | None = None, split: str = "train") -> 
 
 def _as_prompt_completion(row: Row) -> Iterator[Row]:
     """A row of any format as rows of ours. A conversation gives one for each turn of the assistant."""
+    row = {column.strip().lower(): value for column, value in row.items()}
     if row.get("completion") is not None:
         yield row
     elif row.get("messages") is not None:
@@ -77,8 +80,8 @@ def _parse(row: Row) -> Record:
         raise InputError("the completion must be one message that is not empty")
     begun = [messages.pop()["content"].removesuffix("\n")] if messages[-1]["role"] == "assistant" else []
     thoughts = row.get("thoughts") or begun
-    if not messages:
-        raise InputError("'prompt' has no message before the assistant's")
+    if not any(message["content"].strip() for message in messages):
+        raise InputError("the prompt has no text before the assistant's")
     if not isinstance(thoughts, list) or not all(isinstance(thought, str) for thought in thoughts):
         raise InputError("'thoughts' must be a list of texts")
     unit: Any = row.get("unit") or ("thought" if row.get("thoughts") is not None else "answer")
@@ -95,6 +98,9 @@ def _messages(row: Row, column: str, role: str) -> list[Message]:
         case str(text):
             return [{"role": role, "content": text}]
         case [_, *_] as messages if all(map(_is_message, messages)):
+            # A misspelt assistant would not be trained on, and templates drop roles that they do not know.
+            for message in messages:
+                choose("role", message["role"], dict.fromkeys(_ROLES))
             return list(messages)
     raise InputError(f"{column!r} must be text, or a list of messages with a role and a content")
 

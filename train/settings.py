@@ -1,6 +1,7 @@
 """The settings of `sft`: TRL's and transformers' own, with defaults that suit an 8B diffusion model."""
 
 import dataclasses
+import os
 from dataclasses import dataclass, field
 
 import torch
@@ -147,6 +148,8 @@ class TrainSettings(SFTConfig):
             "bf16": self.bf16 is not False or self.fp16,
             "checkpointing": False not in (getattr(self, name), self.gradient_checkpointing),
         }
+        if not torch.cuda.is_available():  # accelerate imports DeepSpeed, which would warn that it found none
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")
         if self.use_cpu or not torch.cuda.is_available():  # TRL's defaults assume a GPU
             self.use_cpu = True
             self.bf16 = bool(self.bf16)
