@@ -103,6 +103,15 @@ def test_a_dead_end_backs_up_to_the_next_best_within_the_budget(search, dead_end
     assert [result.thoughts == ["cc", "ok"] for result in results] == [False, False, True, True]
 
 
+def test_backing_up_goes_to_the_latest_step_that_has_candidates_left(search):
+    first, dead = "1 * 2 = 2 (left: 2 3 4)", "2 + 3 = 5 (left: 4 5)"
+    other, second = "1 + 2 = 3 (left: 3 3 4)", "2 * 3 = 6 (left: 4 6)"
+    script = {"": [first, other], first: [dead, second], second: ["4 * 6 = 24 (left: 24)"]}
+    scores = Scores(**{first: 0.9, other: 0.8, dead: 0.7})
+    result = search(script, scores, task=get_task("game24"), problem="1 2 3 4", max_backups=1)
+    assert result.thoughts == [first, second, *script[second]]
+
+
 def test_backing_up_in_vain_keeps_the_answer_that_it_had(search):
     result = search({"": ["aa", "bb"], "aa": ["no"]}, Scores(aa=0.9, no=0.01))
     assert (result.thoughts, result.finished, result.tally.backups) == (["aa", "no"], True, 1)
