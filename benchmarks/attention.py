@@ -36,6 +36,8 @@ def demo_adapter(family: str, seed: int, folder: str) -> dict[str, Any]:
     """Train the demo's base, with full attention, and return the settings of its adapter."""
     stages = {stage.name: stage for stage in read_recipe("game24/demo")[1]}
     stages["base"].settings.update(family=family, seed=seed)
+    if family == "dream":  # Qwen2 always has these biases, and no such key
+        del stages["base"].settings["model_init_kwargs"]["attention_bias"]
     run_stages([stages[name] for name in ("openings", "base", "thoughts")], Path(folder))
     return stages["adapter"].settings | {"family": family}
 
