@@ -1,6 +1,7 @@
 # The Game of 24 record, with every model trained on the spot. Two CPU cores.
 #   slotwise run game24/cpu --data 24.csv
-# With Tree of Thoughts' table, the test puzzles are its ranks 901-1000. Without, they are generated.
+# With Tree of Thoughts' table, the test puzzles are its ranks 901-1000. Without, they are generated ones,
+# some of which served to choose these settings.
 output_dir: runs/game24/cpu
 stages:
   # The base learns arithmetic from legal moves, good and bad alike.
