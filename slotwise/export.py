@@ -15,7 +15,7 @@ from transformers.utils import logging
 from slotwise.errors import InputError, choose
 from slotwise.files import read_json, write_json
 from slotwise.models.adapters import read_adapter
-from slotwise.models.card import Card
+from slotwise.models.card import CARD_NAME, Card
 from slotwise.models.families import FAMILIES, Family, recognise
 from slotwise.models.loading import DTYPES, Checkpoint, load_tuned, locate, open_tuned
 from slotwise.settings import parse, required, setting
@@ -81,7 +81,7 @@ def _published_ancestor(checkpoint: Checkpoint) -> Path | None:
     card: Card | None = checkpoint.card
     seen: list[Path] = []
     while card and card.base_model:
-        folder = locate(card.base_model, card.revision, ("config.json", "slotwise.json", *_COMPANIONS))
+        folder = locate(card.base_model, card.revision, ("config.json", CARD_NAME, *_COMPANIONS))
         config = read_json(folder / "config.json")
         card = None if "auto_map" in config or folder in seen else Card.find(folder)
         seen.append(folder)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, get_args
 
 import numpy as np
 
-from slotwise.errors import InputError, choose
+from slotwise.errors import InputError, unknown
 from slotwise.files import Row, digest, read_hub_rows, read_rows
 from slotwise.models.card import Unit
 from slotwise.models.renderer import Message, Renderer
@@ -100,7 +100,8 @@ def _messages(row: Row, column: str, role: str) -> list[Message]:
         case [_, *_] as messages if all(map(_is_message, messages)):
             # A misspelt assistant would not be trained on, and templates drop roles that they do not know.
             for message in messages:
-                choose("role", message["role"], dict.fromkeys(_ROLES))
+                if message["role"] not in _ROLES:
+                    raise unknown("role", message["role"], _ROLES)
             return list(messages)
     raise InputError(f"{column!r} must be text, or a list of messages with a role and a content")
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from slotwise.errors import InputError
@@ -29,8 +30,8 @@ class Family:
         """Those that it can be tuned with."""
         return ("full", "steps") if self.attention == "full" else (self.attention,)
 
-    @property
-    def key_mapping(self) -> dict[str, str]:
+    @cached_property
+    def key_mapping(self) -> Mapping[str, str]:
         """`renames` as patterns, which leave stock names alone."""
         return {
             (r"(?<=\d)" if part.startswith(".") else "") + re.escape(part): stock

@@ -223,7 +223,7 @@ class Checkpoint:
             network, report = AutoModelForCausalLM.from_pretrained(
                 self.folder,
                 config=self.config,
-                key_mapping=FAMILIES[self.card.family].key_mapping,
+                key_mapping=dict(FAMILIES[self.card.family].key_mapping),
                 attn_implementation=IMPLEMENTATION,
                 trust_remote_code=False,
                 generation_config=GenerationConfig(),  # Dream's own is one that transformers refuses to save
