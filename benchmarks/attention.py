@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import slotwise
-from slotwise.recipes.runner import Stage, read_recipe, run_stages
+from slotwise.recipes.recipe import Stage, read_recipe
+from slotwise.recipes.runner import run_stages
 from slotwise.tasks import get_task
 from slotwise.train.sft import prepare, read_settings
 
@@ -34,7 +35,7 @@ SHARED = {"eval_strategy": "steps", "eval_steps": 10**9, "logging_strategy": "no
 
 def demo_adapter(family: str, seed: int, folder: str) -> dict[str, Any]:
     """Train the demo's base, with full attention, and return the settings of its adapter."""
-    stages = {stage.name: stage for stage in read_recipe("game24/demo")[1]}
+    stages = {stage.name: stage for stage in read_recipe("game24/demo").stages}
     stages["base"].settings.update(family=family, seed=seed)
     if family == "dream":  # Qwen2 always has these biases, and no such key
         del stages["base"].settings["model_init_kwargs"]["attention_bias"]

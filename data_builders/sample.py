@@ -46,8 +46,8 @@ def read_settings(argv: list[str]) -> list[Any]:
     argv = expand_config(argv)
     if peek(argv, "server_url")[0] is not None:
         return parse("sample", [SampleSettings, ServerTeacher], argv)
-    from slotwise.inference import METHODS, Autoregressive
-    from slotwise.inference.settings import parse_with_method
+    from slotwise.inference.autoregressive import Autoregressive
+    from slotwise.inference.settings import METHODS, parse_with_method
 
     defaults = [f"--method={(name := peek(argv, 'method')[0] or Autoregressive.name)}"]
     if getattr(METHODS.get(name), "temperature", None) == 0:

@@ -91,4 +91,4 @@ class LocalTeacher:
 
     @cached_property
     def _models(self) -> "tuple[Model, Evaluator | None]":
-        return self.shared.load_models()
+        return self.shared.load_model(), self.shared.load_evaluator()

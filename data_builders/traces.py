@@ -1,9 +1,11 @@
 """`slotwise traces`: run MCTS on a task's problems and record each decision, for `slotwise distill`."""
 
 import itertools
+import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +14,18 @@ from tqdm import tqdm
 from slotwise.data_builders.selection import BuilderSettings, describe, select
 from slotwise.errors import InputError, run_command
 from slotwise.files import Row, digest, write_rows
+from slotwise.grade import grade_or_fail
+from slotwise.inference.crew import Crew
 from slotwise.inference.decisions import entropy
-from slotwise.inference.generation import stream
 from slotwise.inference.mcts import TerminalValue
 from slotwise.inference.planning import MCTS
 from slotwise.inference.settings import LoadSettings
+from slotwise.inference.solver import Failure, Solver
 from slotwise.inference.trace_rows import Source, Trace, traces_of
-from slotwise.journal import Journal, journal_for
+from slotwise.journal import journal_for
 from slotwise.models.model import Model
 from slotwise.settings import parse, required, setting
-from slotwise.tasks import Problem, Task
+from slotwise.tasks import Problem
 
 _CHUNK = 1024  # problems in memory at once
 _LITTLE_DIVERGENCE = 0.002  # nats
@@ -55,8 +59,7 @@ def read_settings(argv: list[str]) -> list[Any]:
     return [settings, loading, method]
 
 
-def main(argv: list[str]) -> None:
-    settings, loading, method = read_settings(argv)
+def _build(settings: TracesSettings, loading: LoadSettings, method: MCTS, crew: Crew) -> None:
     task = settings.open_task()
     task.check_grader()
     method.check_files()
@@ -66,51 +69,40 @@ def main(argv: list[str]) -> None:
     totals: dict[str, float] = defaultdict(int)
 
     with journal_for(settings.output, decisive) as journal:
-        model = loading.load_model()
+        solver = crew.solver(settings, loading)
+        method.check(model := solver.model)
         trained = () if settings.keep_trained_problems else model.card.trained_problems
         problems = select(settings, task, left_out, trained)
-        with tqdm(desc="traces", total=settings.limit, unit=" problems") as progress:
-            keys = []
-            for key in _search(model, method, loading, task, problems, journal):
-                keys.append(key)
-                progress.update()
+        keys, weights = [], digest(str(model.signature))  # a model may be retrained in place
+        with tqdm(desc="traces", total=settings.limit, unit=" problems") as bar:
+            while chunk := list(itertools.islice(problems, _CHUNK * crew.size)):
+                keyed = {f"{weights} {task.problem_id(problem.statement)}": problem for problem in chunk}
+                missing = [(key, problem) for key, problem in keyed.items() if key not in journal]
+                bar.update(len(keyed) - len(missing))
+                crew.fill(journal, solver, partial(_search, method=method), missing, bar)
+                keys += [key for key in keyed if key in journal]
+                left_out.update("that failed" for key in keyed if key not in journal)
         if not keys:
             hint = "; give other problems, or --keep_trained_problems" if trained else ""
             raise InputError(f"no problems to search; left out: {describe(left_out)}{hint}")
-        searches = (journal[key] for _, key in sorted(keys))
-        source = _source(model, method, loading)
+        searches, source = (journal[key] for key in keys), _source(model, method, loading)
         write_rows(settings.output, _rows(searches, source, settings.only_correct, totals))
     print(_summary(totals, len(keys), settings.output))
     print(f"Problems left out: {describe(left_out)}")
 
 
 def _search(
-    model: Model,
-    method: MCTS,
-    loading: LoadSettings,
-    task: Task,
-    problems: Iterator[Problem],
-    journal: Journal,
-) -> Iterator[tuple[int, str]]:
-    """Each problem's number and its key in the journal, once its verdict and traces are there."""
-    numbered, weights = enumerate(problems), digest(str(model.signature))  # a model may be retrained in place
-    while chunk := list(itertools.islice(numbered, _CHUNK)):
-        missing = []
-        for number, problem in chunk:
-            if (key := f"{weights} {task.problem_id(problem.statement)}") in journal:
-                yield number, key
-            else:
-                missing.append((number, key, problem))
-        statements = [problem.statement for *_, problem in missing]
-        results = stream(model, statements, method, task, None, loading.batch_size, loading.batch_tokens)
-        for index, result in results:
-            number, key, problem = missing[index]
-            correct = task.grade(problem, result.text or "").correct
-            traces = traces_of(
-                result.decisions, task.problem_id(problem.statement), problem.statement, correct
-            )
-            journal[key] = correct, list(traces)
-            yield number, key
+    solver: Solver, keyed: Sequence[tuple[str, Problem]], method: MCTS
+) -> Iterator[tuple[str, tuple[bool, list[Trace]]]]:
+    """Each problem's verdict and traces, by its key."""
+    for index, result in solver.solve([problem.statement for _, problem in keyed], method):
+        key, problem = keyed[index]
+        if isinstance(result, Failure):
+            tqdm.write(f"{problem.statement[:60]!r} failed: {result.cause}", sys.stderr)
+            continue
+        correct = grade_or_fail(solver.task, problem, result.text or "").correct
+        problem_id = solver.task.problem_id(problem.statement)
+        yield key, (correct, list(traces_of(result.decisions, problem_id, problem.statement, correct)))
 
 
 def _source(model: Model, method: MCTS, loading: LoadSettings) -> Source:
@@ -149,6 +141,10 @@ def _summary(totals: dict[str, float], problems: int, output: Path) -> str:
     if divergence < _LITTLE_DIVERGENCE:
         lines.append("That leaves little to distil. Lower --exploration, or search harder problems.")
     return "\n".join(lines)
+
+
+def main(argv: list[str]) -> None:
+    Crew().run(partial(_build, *read_settings(argv)))
 
 
 if __name__ == "__main__":

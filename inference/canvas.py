@@ -5,6 +5,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from slotwise.inference.decisions import Decision, Piece
 from slotwise.inference.queries import Prefix, Query, Row
 from slotwise.models.model import Model
 from slotwise.models.renderer import Prompt, Tokens
@@ -42,7 +43,8 @@ class Canvas(ABC):
     def blocks_of_slots(self, slot_size: int, slots_per_block: int) -> list[dict[int, range]]:
         """Each block's slots, by their number in the answer. A slot never spans given text."""
         runs = itertools.groupby(self.open, lambda place: place - self._run_index[place] % slot_size)
-        slots = list(enumerate(range(start, start + len(list(places))) for start, places in runs))
+        self._slots = [range(start, start + len(list(places))) for start, places in runs]
+        slots = list(enumerate(self._slots))
         return [
             dict(slots[start : start + slots_per_block]) for start in range(0, len(slots), slots_per_block)
         ]
@@ -66,6 +68,15 @@ class Canvas(ABC):
     @property
     def finished(self) -> bool:
         return self.end(self._settled) < self.width
+
+    def pieces(self, decisions: Sequence[Decision]) -> list[Piece]:
+        """The answer's text, divided among the decisions about its slots."""
+        filled = ((index, slot) for index, decision in enumerate(decisions) for slot in decision.filled)
+        writer = {place: index for index, slot in filled for place in self._slots[slot]}
+        answer = self.answer
+        runs = [(index, list(places)) for index, places in itertools.groupby(range(len(answer)), writer.get)]
+        texts = self.model.renderer.decode_runs([answer[place] for place in places] for _, places in runs)
+        return [Piece(text, index) for text, (index, _) in zip(texts, runs, strict=True)]
 
     @abstractmethod
     def draft(

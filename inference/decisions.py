@@ -21,6 +21,16 @@ class Decision:
     values: list[float] = field(default_factory=list, compare=False)
     prompt: Tokens = ()  # of the thought or answer that it was part of
 
+    def as_row(self) -> dict[str, list]:
+        return {
+            name: getattr(self, name) for name in ("slots", "filled", "rewards", "priors", "visits", "values")
+        }
+
+
+class Piece(NamedTuple):
+    text: str
+    decision: int | None  # the index of the one that wrote it; None for given text
+
 
 def entropy(weights: Sequence[float]) -> float:
     """In bits, of the distribution that the weights are proportional to."""

@@ -7,8 +7,8 @@ from random import Random
 from typing import Literal, NamedTuple, TypeVar
 
 from slotwise.inference.canvas import Canvas, Written
-from slotwise.inference.queries import Prefix, Query, Row, Sampling
-from slotwise.inference.scheduler import Program
+from slotwise.inference.queries import Prediction, Prefix, Query, Row, Sampling
+from slotwise.inference.scheduler import Program, relayed
 
 T = TypeVar("T")
 Diversity = Literal["stratified", "distinct", "independent"]
@@ -22,21 +22,20 @@ def stratified(program: Program[T], rng: Random) -> Program[T]:
 
     Each draw is still uniform, so each sample follows the model, but fewer of them coincide.
     """
-    try:
-        queries = next(program)
-        while True:
-            alike: dict[Row, list[int]] = defaultdict(list)
-            for index, query in enumerate(queries):
-                alike[query.row].append(index)
-            for indices in (indices for indices in alike.values() if len(indices) > 1):
-                count, offsets = len(indices), queries[indices[0]].draws
-                parts = [rng.sample(range(count), count) for _ in offsets]  # [scored columns, count]
-                for index, *own in zip(indices, *parts, strict=True):
-                    draws = [(part + offset) / count for part, offset in zip(own, offsets, strict=True)]
-                    queries[index] = queries[index]._replace(draws=draws)
-            queries = program.send((yield queries))
-    except StopIteration as stop:
-        return stop.value
+
+    def ask(queries: list[Query]) -> Program[list[Prediction]]:
+        alike: dict[Row, list[int]] = defaultdict(list)
+        for index, query in enumerate(queries):
+            alike[query.row].append(index)
+        for indices in (indices for indices in alike.values() if len(indices) > 1):
+            count, offsets = len(indices), queries[indices[0]].draws
+            parts = [rng.sample(range(count), count) for _ in offsets]  # [scored columns, count]
+            for index, *own in zip(indices, *parts, strict=True):
+                draws = [(part + offset) / count for part, offset in zip(own, offsets, strict=True)]
+                queries[index] = queries[index]._replace(draws=draws)
+        return (yield queries)
+
+    return relayed(program, ask)
 
 
 class _Branch(NamedTuple):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from numbers import Integral
 from random import Random
 from typing import Any
@@ -65,31 +66,35 @@ def stream(
     """Each prompt's index and result, as it finishes. Every prompt is checked before any runs."""
     if batch_size < 1:
         raise InputError(f"batch_size must be at least 1, not {batch_size}")
+    check_fit(model, method, task, evaluator)
+    forms = (
+        [()] * len(prompts) if templates is None else _read_templates(model, method, templates, len(prompts))
+    )
+    programs = [
+        program_for(model, prompt, method, task, evaluator, form)
+        for prompt, form in zip(prompts, forms, strict=True)
+    ]
+    return run(programs, min(batch_size, len(programs)), batch_tokens)
+
+
+def check_fit(model: Model, method: Method, task: Task, evaluator: Evaluator | None) -> None:
+    """Refuse what would fail on every problem."""
     method.check(model)
     if isinstance(method, Think):
         if evaluator is None:
             raise InputError("think needs an evaluator: a language model that picks among the proposals")
         method.judge_of(task, evaluator)
-    forms = (
-        [()] * len(prompts) if templates is None else _read_templates(model, method, templates, len(prompts))
-    )
-    programs = [
-        metered(_program(model, prompt, form, method, task, evaluator))
-        for prompt, form in zip(prompts, forms, strict=True)
-    ]
-    for index, (result, forward_tokens) in run(programs, min(batch_size, len(programs)), batch_tokens):
-        result.forward_tokens = forward_tokens
-        yield index, result
 
 
-def _program(
+def program_for(
     model: Model,
     prompt: str | Sequence[int],
-    template: Tokens,
     method: Method,
     task: Task,
     evaluator: Evaluator | None,
+    template: Tokens = (),
 ) -> Program[Result]:
+    """An unusable prompt is refused here, and not when the program runs."""
     # Seeded by the problem itself, so that its result does not depend on its place or its neighbours.
     if isinstance(prompt, str):
         statement = task.normalise(prompt)
@@ -108,7 +113,12 @@ def _program(
             f"a prompt of {len(tokens)} tokens and {width} new ones exceed the context of "
             f"{model.context}; {remedy} or raise max_length"
         )
-    return program
+    return _with_costs(program)
+
+
+def _with_costs(program: Program[Result]) -> Program[Result]:
+    result, tokens, passes = yield from metered(program)
+    return replace(result, forward_tokens=tokens, forward_passes=passes)
 
 
 def _token_ids(model: Model, ids: Sequence[int], kind: str) -> Tokens:

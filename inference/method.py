@@ -7,13 +7,13 @@ from typing import Any, ClassVar, NamedTuple
 
 from slotwise.errors import InputError, require_at_least, require_probability
 from slotwise.inference.canvas import Canvas
-from slotwise.inference.decisions import Decision, Planning
+from slotwise.inference.decisions import Decision, Piece, Planning
 from slotwise.inference.evaluators.base import Evaluator
 from slotwise.inference.queries import Sampling
 from slotwise.inference.scheduler import Program
 from slotwise.inference.tree import Candidate, Tally
 from slotwise.models.model import Model
-from slotwise.models.renderer import Tokens
+from slotwise.models.renderer import SEPARATOR, Tokens
 from slotwise.settings import setting
 from slotwise.tasks.base import Task, Thoughts
 
@@ -29,6 +29,8 @@ class Result:
     forward_tokens: int = 0  # tokens that went through a network, padding and cached ones aside
     dropped: list[Candidate] = field(default_factory=list, repr=False)  # `think`: illegal or merged
     tally: Tally | None = None  # of `think`
+    forward_passes: int = 0  # that the problem would take alone, with no limit on the tokens of one
+    pieces: list[Piece] = field(default_factory=list, repr=False)  # the text, divided by `decisions`
 
     @property
     def slot_order(self) -> list[int]:
@@ -100,13 +102,16 @@ class Method(ABC):
         canvas = Canvas.new(model, prompt, template or (model.mask_id,) * self.width(model))
         decisions = yield from self.fill(canvas, rng)
         text = model.text.decode(canvas.answer) if model.text else None
-        return Result(text, canvas.answer, canvas.finished, decisions=decisions)
+        pieces = canvas.pieces(decisions) if decisions and model.text else []
+        return Result(text, canvas.answer, canvas.finished, decisions=decisions, pieces=pieces)
 
     def solve(self, job: Job) -> Program[Result]:
         if job.model.card.unit != "thought":
             return (yield from self.write(job.model, job.prompt(), job.rng))
         thoughts: Thoughts = ()
-        decisions, finished = [], False
+        decisions: list[Decision] = []
+        pieces: list[Piece] = []
+        finished = False
         for _ in range(self.max_thoughts or job.task.max_thoughts):
             if finished or not self.fits(job.model, prompt := job.prompt(thoughts)):
                 break
@@ -114,9 +119,11 @@ class Method(ABC):
             if not (thought := (step.text or "").strip()):
                 break
             thoughts += (thought,)
+            pieces += [Piece(SEPARATOR, None)] if pieces else []
+            pieces += [Piece(text, at if at is None else at + len(decisions)) for text, at in step.pieces]
             decisions += step.decisions
             finished = job.task.finished(job.statement, thoughts)
-        return job.chain_result(thoughts, finished, decisions=decisions)
+        return job.chain_result(thoughts, finished, decisions=decisions, pieces=pieces)
 
 
 @dataclass(frozen=True, kw_only=True)

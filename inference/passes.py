@@ -17,6 +17,10 @@ CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 4096, 16384
 _LOGITS_AT_ONCE = 2**27
 
 
+def token_budget(model: Model, batch_tokens: int | None) -> int:
+    return batch_tokens or (CPU_BATCH_TOKENS if model.device.type == "cpu" else GPU_BATCH_TOKENS)
+
+
 @torch.inference_mode()
 def answer(queries: Sequence[Query], batch_tokens: int | None = None) -> list[Prediction]:
     askers: dict[tuple, dict[Row, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -27,7 +31,7 @@ def answer(queries: Sequence[Query], batch_tokens: int | None = None) -> list[Pr
 
     predictions: dict[int, Prediction] = {}
     for (model, sampling, *_), by_row in askers.items():
-        most_tokens = batch_tokens or (CPU_BATCH_TOKENS if model.device.type == "cpu" else GPU_BATCH_TOKENS)
+        most_tokens = token_budget(model, batch_tokens)
         for lines in pack(by_row, most_tokens, 2 * _LOGITS_AT_ONCE // model.network.config.vocab_size):
             starts: dict[int, int] = {}  # of each query's scored columns among the batch's
             start = 0

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from random import Random
 from statistics import fmean
 from typing import Any
@@ -11,15 +12,20 @@ from typing import Any
 from tqdm import tqdm
 
 from slotwise.errors import InputError, require_at_least, run_command
-from slotwise.files import Row, digest, write_rows
+from slotwise.files import Row, digest
 from slotwise.grade import grade_all
+from slotwise.inference.crew import Crew
 from slotwise.inference.evaluators.diagnostics import is_good
 from slotwise.inference.method import Job
-from slotwise.inference.report import curve_table
+from slotwise.inference.report import publish
+from slotwise.inference.reporting.tables import curve_table
 from slotwise.inference.run_folder import CURVES, require_unused, rows_path, save
-from slotwise.inference.scheduler import run
-from slotwise.inference.settings import parse_with_method
+from slotwise.inference.scheduler import Program
+from slotwise.inference.scores import pace
+from slotwise.inference.settings import InferenceSettings, parse_with_method
+from slotwise.inference.solver import Failure, Solver
 from slotwise.inference.think import Think
+from slotwise.inference.tree import Candidate
 from slotwise.inference.trials import EvalSettings, Trial
 from slotwise.journal import Journal, journal_for
 from slotwise.settings import setting
@@ -58,20 +64,32 @@ def _states(task: Task, problem: Problem) -> list[Thoughts]:
     return [solution[:end] for end in range(len(solution))] if task.lists_moves else [solution[:-1]]
 
 
+def _proposed(
+    solver: Solver, states: Sequence[tuple[str, str, Thoughts]], method: Think
+) -> Iterator[tuple[str, list]]:
+    """The chains that grow from each state, by its key. A state that fails has none."""
+
+    def propose(key: str, statement: str, state: Thoughts) -> Program[list[Candidate]]:
+        job = Job(solver.model, None, solver.task, statement, Random(f"{method.seed} {key}"))
+        return method.propose(job, state)
+
+    for index, proposed in solver.run([partial(propose, *state) for state in states]):
+        chains = [] if isinstance(proposed, Failure) else proposed
+        yield states[index][0], [[chain.thoughts, chain.votes, chain.finished] for chain in chains]
+
+
 def _single_steps(trial: Trial, journal: Journal, method: Think) -> Iterator[Row]:
-    task, batch = trial.task, (trial.shared.batch_size, trial.shared.batch_tokens)
+    task = trial.task
     states = {
         digest(f"{method.proposals} {problem.statement} {state}"): (problem, state)
         for problem in trial.problems
         for state in _states(task, problem)
     }
-    missing = [(key, problem, state) for key, (problem, state) in states.items() if key not in journal]
-    programs = (
-        method.propose(Job(trial.model, None, task, problem.statement, Random(f"{method.seed} {key}")), state)
-        for key, problem, state in missing
-    )
-    for index, proposed in tqdm(run(programs, *batch), "single steps", len(missing), unit=" states"):
-        journal[missing[index][0]] = [[chain.thoughts, chain.votes, chain.finished] for chain in proposed]
+    missing = [
+        (key, problem.statement, state) for key, (problem, state) in states.items() if key not in journal
+    ]
+    with tqdm(desc="single steps", total=len(missing), unit=" states") as bar:
+        trial.crew.fill(journal, trial.solver, partial(_proposed, method=method), missing, bar)
 
     chains = [
         (key, tuple(chain), votes, finished) for key in states for chain, votes, finished in journal[key]
@@ -89,32 +107,33 @@ def _mean_pass_at(k: int, states: Sequence[Row]) -> float | None:
     return fmean(pass_at(k, state["samples"], state["good"]) for state in states) if states else None
 
 
-def main(argv: list[str]) -> None:
-    settings, shared, method = read_settings(argv)
+def _measure(settings: ProposalsSettings, shared: InferenceSettings, method: Think, crew: Crew) -> None:
     folder, name = settings.output_dir, settings.name
     require_unused(folder, name)
-    trial = Trial(settings, shared, method)
+    trial = Trial(crew, settings, shared, [method])
     assert trial.evaluator is not None
+    identity = trial.identity(method)
     method = replace(method, judge=method.judge_of(trial.task, trial.evaluator))  # the same at every count
-    with journal_for(rows_path(folder, name), trial.identity()) as journal:
-        counts = range(1, method.proposals + 1)
-        solved = [trial.score(f"{k} proposals", journal, replace(method, proposals=k))[1] for k in counts]
+    with journal_for(rows_path(folder, name), identity) as journal:
+        points = []
+        for k in range(1, method.proposals + 1):  # in turn, so that each has a time of its own
+            title = f"{k} proposals"
+            ((_, summary, entries),) = trial.score(title, journal, {title: replace(method, proposals=k)})
+            points.append({"proposals": k} | summary | pace(summary, entries))
         # The estimator holds for independent samples only.
-        states = list(
-            _single_steps(
-                trial, journal, replace(method, proposals=settings.samples, diversity="independent")
-            )
-        )
+        sampler = replace(method, proposals=settings.samples, diversity="independent")
+        states = list(_single_steps(trial, journal, sampler))
         openings = [state for state in states if not state["thoughts"]]
-        points = [
-            {"proposals": k, "pass_at": _mean_pass_at(k, states), "first_pass_at": _mean_pass_at(k, openings)}
-            | summary
-            for k, summary in zip(counts, solved, strict=True)
-        ]
-        curve = {"points": points, "states": len(states)} | trial.provenance()
-        write_rows(rows_path(folder, name), states)
-        save(folder, CURVES, name, curve)
+        for k, point in enumerate(points, 1):
+            point |= {"pass_at": _mean_pass_at(k, states), "first_pass_at": _mean_pass_at(k, openings)}
+        curve = {"points": points, "states": len(states)} | trial.provenance(method)
+        save(folder, CURVES, name, curve, states)
+    publish(folder)
     print(curve_table(name, curve))
+
+
+def main(argv: list[str]) -> None:
+    Crew().run(partial(_measure, *read_settings(argv)))
 
 
 if __name__ == "__main__":

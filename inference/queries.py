@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -25,8 +26,10 @@ class Prefix:
 
     def compact(self) -> "Prefix":
         """The same in few segments, for a prefix that keeps growing."""
-        if len(self.segments) <= _MOST_SEGMENTS:
-            return self
+        return self if len(self.segments) <= _MOST_SEGMENTS else self._joined
+
+    @cached_property
+    def _joined(self) -> "Prefix":  # one for all who ask, so that their rows stay equal
         return Prefix(torch.cat(self.segments[1:]), Prefix(self.segments[0]))
 
 

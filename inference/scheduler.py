@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from typing import TypeVar
@@ -14,6 +15,7 @@ T = TypeVar("T")
 Program = Generator[list[Query], list[Prediction], T]
 
 _IDLE_SECONDS = 0.002
+_REMEMBERED_TOKENS = 4096  # of the keys and values that shared predictions hold; each also counts as one
 
 
 def together(programs: Sequence[Program[T]]) -> Program[list[T]]:
@@ -47,17 +49,52 @@ def awaited(futures: Sequence[Future[T]]) -> Program[list[T]]:
             future.cancel()
 
 
-def metered(program: Program[T]) -> Program[tuple[T, int]]:
-    """The program's result, and the tokens that it would send through networks if it ran alone."""
-    tokens = 0
+def relayed(program: Program[T], ask: Callable[[list[Query]], Program[list[Prediction]]]) -> Program[T]:
+    """The same program, with each round of its queries put through `ask`."""
     try:
         queries = next(program)
         while True:
-            rows = {query.row for query in queries}
-            tokens += sum(len(row.tokens) * (2 if row.unguided else 1) for row in rows)
-            queries = program.send((yield queries))
+            queries = program.send((yield from ask(queries)))
     except StopIteration as stop:
-        return stop.value, tokens
+        return stop.value
+
+
+def metered(program: Program[T]) -> Program[tuple[T, int, int]]:
+    """The program's result, and the tokens and passes that it would take if it ran alone."""
+    tokens = passes = 0
+
+    def ask(queries: list[Query]) -> Program[list[Prediction]]:
+        nonlocal tokens, passes
+        rows = {query.row for query in queries}
+        tokens += sum(len(row.tokens) * (2 if row.unguided else 1) for row in rows)
+        passes += bool(rows) + any(row.unguided for row in rows)
+        return (yield queries)
+
+    return (yield from relayed(program, ask)), tokens, passes
+
+
+def sharing(programs: Sequence[Program[T]]) -> Program[list[T]]:
+    """Like `together`, but what one program has asked lately is not asked again for another.
+
+    A program that follows another's path never waits, so it keeps up, and a short memory is enough.
+    """
+    remembered: OrderedDict[Query, Prediction] = OrderedDict()
+    load = 0
+
+    def ask(queries: list[Query]) -> Program[list[Prediction]]:
+        nonlocal load
+        keys = [query._replace(draws=tuple(query.draws)) for query in queries]
+        found = {key: remembered[key] for key in keys if key in remembered}
+        if (missing := [key for key in keys if key not in found]) or not queries:
+            found.update(zip(missing, (yield missing), strict=True))
+        for key in missing:
+            if key not in remembered:
+                remembered[key], load = found[key], load + key.row.keep + 1
+        while load > _REMEMBERED_TOKENS:
+            load -= remembered.popitem(last=False)[0].row.keep + 1
+        return [found[key] for key in keys]
+
+    return together([relayed(program, ask) for program in programs] if len(programs) > 1 else programs)
 
 
 def run(

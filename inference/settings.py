@@ -1,6 +1,6 @@
 """The settings of the commands that run a model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,18 +8,27 @@ from transformers.utils import logging
 
 from slotwise.chat import URL_HELP, RequestSettings, check_url
 from slotwise.errors import InputError, choose, require_at_least
-from slotwise.inference import METHODS, Think
+from slotwise.inference.autoregressive import Autoregressive
+from slotwise.inference.denoise import Denoise
 from slotwise.inference.evaluators.base import Evaluator
 from slotwise.inference.evaluators.diagnostics import OracleEvaluator, RandomEvaluator
 from slotwise.inference.evaluators.local import LocalEvaluator
 from slotwise.inference.evaluators.server import ServerEvaluator
 from slotwise.inference.generation import BATCH_SIZE
+from slotwise.inference.infill import Infill
+from slotwise.inference.method import Method
+from slotwise.inference.planning import MCTS, Confidence, Prior, RandomOrder, Sequential
+from slotwise.inference.think import Think
 from slotwise.models.loading import load
 from slotwise.models.model import Model
-from slotwise.settings import expand_config, names_of, parse, peek, setting
+from slotwise.settings import LOGISTICS, expand_config, names_of, parse, peek, setting
 from slotwise.tasks import Problem
 
-DEFAULT_METHOD = "denoise"
+METHODS: dict[str, type[Method]] = {
+    method.name: method
+    for method in (Denoise, Infill, Autoregressive, Sequential, RandomOrder, Confidence, Prior, MCTS, Think)
+}
+DEFAULT_METHOD = Denoise.name
 ORACLE, RANDOM = "oracle", "random"
 
 
@@ -74,23 +83,6 @@ class EvaluatorSettings(RequestSettings):
         if (self.evaluator_device or self.evaluator_in_4bit) and not is_local:
             raise InputError("evaluator_device and evaluator_in_4bit are for an evaluator on this machine")
 
-    def load_evaluator(
-        self, dtype: str | None, device: str | None, problems: Iterable[Problem]
-    ) -> Evaluator | None:
-        if not self.evaluator:
-            return None
-        if self.evaluator_url:
-            options = {name: getattr(self, name) for name in names_of(RequestSettings)}
-            return ServerEvaluator(
-                self.evaluator_url, self.evaluator, logprobs=self.evaluator_logprobs, **options
-            )
-        if self.evaluator in (ORACLE, RANDOM):
-            return OracleEvaluator(problems) if self.evaluator == ORACLE else RandomEvaluator()
-        device = self.evaluator_device or device
-        return LocalEvaluator(
-            load(self.evaluator, dtype=dtype, device=device, load_in_4bit=self.evaluator_in_4bit)
-        )
-
 
 @dataclass(kw_only=True)
 class InferenceSettings(EvaluatorSettings, LoadSettings):
@@ -107,14 +99,25 @@ class InferenceSettings(EvaluatorSettings, LoadSettings):
                 "--method think and --evaluator go together: the evaluator is the language model that picks"
             )
 
-    def load_models(self, problems: Iterable[Problem] = ()) -> tuple[Model, Evaluator | None]:
-        """The model and the evaluator. Only the oracle is shown the `problems` with their answers."""
-        return self.load_model(), self.load_evaluator(self.dtype, self.device, problems)
+    def load_evaluator(self, problems: Iterable[Problem] = ()) -> Evaluator | None:
+        """Only the oracle is shown the `problems` with their answers."""
+        if not self.evaluator:
+            return None
+        if self.evaluator_url:
+            options = {name: getattr(self, name) for name in names_of(RequestSettings)}
+            return ServerEvaluator(
+                self.evaluator_url, self.evaluator, logprobs=self.evaluator_logprobs, **options
+            )
+        if self.evaluator in (ORACLE, RANDOM):
+            return OracleEvaluator(problems) if self.evaluator == ORACLE else RandomEvaluator()
+        device = self.evaluator_device or self.device
+        return LocalEvaluator(
+            load(self.evaluator, dtype=self.dtype, device=device, load_in_4bit=self.evaluator_in_4bit)
+        )
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide the results. Work may resume on other hardware, or at another address."""
-        free = {"device", "batch_size", "batch_tokens", "evaluator_url", "evaluator_device"}
-        return {name: getattr(self, name) for name in names_of(type(self)) - names_of(RequestSettings) - free}
+        return {name: getattr(self, name) for name in names_of(type(self)) - LOGISTICS}
 
 
 def parse_with_method(
@@ -123,8 +126,27 @@ def parse_with_method(
     """The command's own settings, the shared ones and the method. Only the chosen method's flags exist."""
     argv = [*defaults, *expand_config(argv)]
     method = choose("method", peek(argv, "method")[0] or DEFAULT_METHOD, METHODS)
-    flags = {flag[2:].partition("=")[0] for flag in argv if flag.startswith("--")}
-    for flag in sorted(flags - names_of(method)):
+    for flag in sorted({name for name, _ in _by_flag(argv)} - names_of(method)):
         if owners := [other.name for other in METHODS.values() if flag in names_of(other)]:
             raise InputError(f"{flag} is a setting of {' and '.join(owners)}, not of {method.name}")
     return parse(prog, [own, InferenceSettings, method], argv, positional)
+
+
+def flags_for(name: str, among: Iterable[str], argv: Sequence[str]) -> list[str]:
+    """The command line of one of several methods: without the settings that only the others have."""
+
+    def settings_of(name: str) -> set[str]:
+        judging = names_of(EvaluatorSettings) if name == Think.name else set()
+        return names_of(choose("method", name, METHODS)) | judging
+
+    foreign = set().union(*map(settings_of, among)) - settings_of(name)
+    return [word for flag, word in _by_flag(argv) if flag not in foreign] + [f"--method={name}"]
+
+
+def _by_flag(argv: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each word, after the name of the flag that it belongs to."""
+    name = ""
+    for word in argv:
+        if word.startswith("--"):
+            name = word[2:].partition("=")[0].replace("-", "_")
+        yield name, word

@@ -4,8 +4,9 @@ import sys
 from dataclasses import dataclass
 
 from slotwise.errors import run_command
-from slotwise.inference import generate
-from slotwise.inference.report import ABSENT, failed_judgements, printable, show_planning
+from slotwise.inference.generation import generate
+from slotwise.inference.reporting.tables import ABSENT, failed_judgements, printable, show_planning
+from slotwise.inference.reporting.terminal import show_search
 from slotwise.inference.settings import parse_with_method
 from slotwise.settings import setting
 from slotwise.tasks import TASK_HELP, Problem, get_task, load_task
@@ -15,6 +16,9 @@ from slotwise.tasks import TASK_HELP, Problem, get_task, load_task
 class SolveSettings:
     task: str | None = setting(None, f"{TASK_HELP}; by default the adapter's, or else a free question")
     template: str | None = setting(None, "the answer, with <open:N> for each N tokens that are to be filled")
+    show_search: bool = setting(
+        True, "show the order of the slots or the tree of thoughts, on standard error"
+    )
 
 
 def main(argv: list[str]) -> None:
@@ -22,7 +26,7 @@ def main(argv: list[str]) -> None:
     task = load_task(settings.task)
     task.normalise(problem)  # fail before the weights load
     method.check_files()
-    model, evaluator = shared.load_models()
+    model, evaluator = shared.load_model(), shared.load_evaluator()
     task = task if settings.task else get_task(model.card.task)
     templates = None if settings.template is None else [settings.template]
     (result,) = generate(
@@ -36,6 +40,8 @@ def main(argv: list[str]) -> None:
     )
 
     print(printable(result.text or ""), flush=True)
+    if settings.show_search:
+        show_search(result)
     notes = [] if result.finished else ["unfinished"]
     if task.graded_by_rules:
         notes.append(
@@ -46,10 +52,6 @@ def main(argv: list[str]) -> None:
         notes.append(f"rule check {'on' if method.check_rules else 'off'}")
         notes += [f"backed up {result.tally.backups} times"] if result.tally.backups else []
         notes += failed_judgements(result.tally.as_row())
-        reasons = {chain.thoughts: chain.reason for step in result.candidates for chain in step}
-        for step in range(1, len(result.thoughts) + 1):
-            if reason := reasons[tuple(result.thoughts[:step])]:
-                print(printable(f"step {step}: {reason}"), file=sys.stderr)
     if result.slot_order:
         notes.append(f"slot order {' '.join(map(str, result.slot_order))}")
     shown = show_planning(result.planning._asdict())

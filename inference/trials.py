@@ -1,26 +1,29 @@
-"""Running a method on a task's unseen problems, resumably, and grading and summing up the results."""
+"""Running methods on a task's unseen problems, resumably, and grading the results."""
 
 import json
-import math
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from tqdm import tqdm
 
 from slotwise.errors import InputError, require_at_least
-from slotwise.files import Row, digest
+from slotwise.files import Row, digest, fingerprint
 from slotwise.grade import grade_all
-from slotwise.inference.decisions import Decision, Planning
-from slotwise.inference.generation import stream
+from slotwise.inference.crew import Crew
+from slotwise.inference.evaluators.local import LocalEvaluator
+from slotwise.inference.generation import check_fit
 from slotwise.inference.method import Method, Result
+from slotwise.inference.scheduler import Program, metered, sharing
+from slotwise.inference.scores import entry_of, row_of, summarise
 from slotwise.inference.settings import InferenceSettings
+from slotwise.inference.solver import Failure, Solver
 from slotwise.inference.think import Think
-from slotwise.inference.tree import Tally
 from slotwise.journal import Journal
 from slotwise.settings import library_versions, required, setting
 from slotwise.tasks import Problem, ProblemSettings
@@ -42,25 +45,48 @@ class EvalSettings(ProblemSettings):
             raise InputError(f"name must be made of letters, digits, '_', '.' and '-', not {self.name!r}")
 
 
-class Trial:
-    """The problems and the loaded models of an evaluation."""
+class Score(NamedTuple):
+    rows: list[Row]  # graded, for each seed and problem
+    summary: Row
+    entries: list[Row]  # the journal's, for the same
 
-    def __init__(self, settings: EvalSettings, shared: InferenceSettings, method: Method) -> None:
-        self.settings, self.shared, self.method = settings, shared, method
+
+class Assignment(NamedTuple):
+    statement: str
+    methods: dict[str, Method]  # by their keys in the journal
+
+
+def resolved(*settings: object) -> Row:
+    """Dataclasses as one mapping, as JSON would give it back."""
+    merged = {name: value for own in settings for name, value in asdict(own).items()}  # type: ignore[call-overload]
+    return json.loads(json.dumps(merged, default=str))
+
+
+class Trial:
+    """The problems and the loaded models on which some methods are to be scored."""
+
+    def __init__(
+        self, crew: Crew, settings: EvalSettings, shared: InferenceSettings, methods: Sequence[Method]
+    ) -> None:
+        self.crew, self.settings, self.shared = crew, settings, shared
         self.task = task = settings.open_task()
         task.check_grader()
-        method.check_files()
+        for method in methods:
+            method.check_files()
         offered = list(task.problems(settings.split, settings.data))
         if not offered:
             raise InputError(f"{task.name} has no {settings.split} problems with these settings")
         settings.output_dir.mkdir(parents=True, exist_ok=True)
 
-        self.model, self.evaluator = shared.load_models(offered)
-        unseen = offered if settings.keep_trained_problems else self._unseen(offered)
+        self.solver = crew.solver(settings, shared)
+        self.model, self.evaluator = self.solver.model, self.solver.evaluator
+        for method in methods:
+            check_fit(self.model, method, task, self.evaluator)
+        unseen = offered if settings.keep_trained_problems else self._unseen(offered, methods)
         self.problems, self._left_out = unseen[: settings.limit], len(offered) - len(unseen)
 
-    def _unseen(self, problems: list[Problem]) -> list[Problem]:
-        trained = {*self.model.card.trained_problems, *self.method.trained_problems()}
+    def _unseen(self, problems: list[Problem], methods: Sequence[Method]) -> list[Problem]:
+        trained = set(self.model.card.trained_problems).union(*(own.trained_problems() for own in methods))
         trained.update(self.evaluator.trained_problems if self.evaluator else ())
         unseen = [problem for problem in problems if self.task.problem_id(problem.statement) not in trained]
         if seen := len(problems) - len(unseen):
@@ -71,111 +97,103 @@ class Trial:
             print(f"{message} and are left out; {remedy}", file=sys.stderr)
         return unseen
 
-    def identity(self) -> Row:
-        """What must not change while a journal is being filled."""
+    def identity(self, method: Method) -> Row:
+        """What decides a problem's result. Files can change under their names, so their contents count."""
+        judge = self.evaluator.model.signature if isinstance(self.evaluator, LocalEvaluator) else None
+        prior = getattr(method, "prior", None)
+        contents = {
+            "set of weights": self.model.signature,
+            "precision": str(self.model.dtype),
+            "evaluator's set of weights": judge,
+            "prior's set of weights": prior and fingerprint(Path(prior)),
+            "task file": fingerprint(Path(self.settings.task)) if Path(self.settings.task).suffix else None,
+        }
         task = {"task": self.task.name, "task_kwargs": self.settings.task_kwargs}
-        return task | self.shared.identity() | asdict(self.method) | {"set of weights": self.model.signature}
+        return task | self.shared.identity() | asdict(method) | contents
 
-    def provenance(self) -> Row:
-        resolved = asdict(self.settings) | asdict(self.shared) | asdict(self.method)
-        resolved |= {"dtype": self.model.dtype, "device": self.model.device}
+    def fingerprint(self, method: Method) -> str:
+        """It is the same only if the whole score would be."""
+        return digest(json.dumps([self.identity(method), self.settings.seeds, self.problems], sort_keys=True))
+
+    def provenance(self, method: Method) -> Row:
+        settings = resolved(self.settings, self.shared, method)
+        settings |= {"dtype": str(self.model.dtype), "device": str(self.model.device)}
         diagnostics = []
-        if isinstance(self.method, Think) and self.evaluator:
-            resolved["judge"] = self.method.judge_of(self.task, self.evaluator)
-            diagnostics = self.method.diagnostics(self.evaluator)
+        if isinstance(method, Think) and self.evaluator:
+            settings["judge"] = method.judge_of(self.task, self.evaluator)
+            diagnostics = method.diagnostics(self.evaluator)
         return {
             "diagnostics": diagnostics,
             "trained_problems_left_out": self._left_out,
-            "settings": json.loads(json.dumps(resolved, default=str)),
+            "processes": self.crew.size,
+            "settings": settings,
             "versions": library_versions(),
         }
 
-    def score(self, title: str, journal: Journal, method: Method) -> tuple[list[Row], Row]:
-        """A graded row for each seed and problem, and their summary."""
-        seeds = range(method.seed, method.seed + self.settings.seeds)
-        runs = [(problem, seed) for seed in seeds for problem in self.problems]
-        entries = [
-            entry for seed in seeds for entry in self._solve(title, journal, replace(method, seed=seed))
-        ]
-        outputs = (
-            (problem, entry["row"]["output"]) for (problem, _), entry in zip(runs, entries, strict=True)
-        )
-        rows = [
-            {
-                "problem_id": self.task.problem_id(problem.statement),
-                "problem": problem.statement,
-                "seed": seed,
+    def score(self, title: str, journal: Journal, methods: Mapping[str, Method]) -> list[Score]:
+        """Each method's score. Their names set them apart in the journal, and they share the model's work."""
+
+        def key(name: str, run: int, problem: Problem) -> str:
+            return digest(f"{name} {methods[name].seed + run} {problem.statement}")
+
+        runs = [(run, problem) for run in range(self.settings.seeds) for problem in self.problems]
+        assignments: dict[tuple[int, str], Assignment] = {}  # a problem may stand in the data twice
+        for run, problem in runs:
+            keyed = {
+                key(name, run, problem): replace(own, seed=own.seed + run) for name, own in methods.items()
             }
-            | {"answer": grade.answer, "correct": grade.correct, **grade.details, **entry["row"]}
-            for (problem, seed), entry, grade in zip(
-                runs, entries, grade_all(self.task, outputs), strict=True
+            if missing := {
+                at: own for at, own in keyed.items() if at not in journal or journal[at]["failed"]
+            }:
+                assignments[run, problem.statement] = Assignment(problem.statement, missing)
+        total = len(runs) * len(methods)
+        done = total - sum(len(assignment.methods) for assignment in assignments.values())
+        with tqdm(desc=title, total=total, initial=done, unit=" answers") as bar:
+            work = partial(_entries, processes=self.crew.size)
+            self.crew.fill(journal, self.solver, work, list(assignments.values()), bar)
+        scores = []
+        for name, method in methods.items():
+            entries = [journal[key(name, *run)] for run in runs]
+            if all("failure" in entry["row"] for entry in entries):
+                journal.forget(key(name, *run) for run in runs)
+                raise InputError(f"every problem failed, the first with: {entries[0]['row']['failure']}")
+            scores.append(self._grade(runs, entries, method.seed))
+        return scores
+
+    def _grade(self, runs: Sequence[tuple[int, Problem]], entries: list[Row], first_seed: int) -> Score:
+        outputs = [
+            (problem, entry["row"]["output"]) for (_, problem), entry in zip(runs, entries, strict=True)
+        ]
+        rows = [
+            {"problem_id": self.task.problem_id(problem.statement), "problem": problem.statement}
+            | {
+                "seed": first_seed + run,
+                "answer": grade.answer,
+                "correct": bool(grade.correct),
+                **grade.details,
+            }
+            | row_of(entry)
+            for (run, problem), entry, grade in zip(
+                runs, entries, grade_all(self.task, outputs, forgiving=True), strict=True
             )
         ]
-        decisions = [Decision(**decision) for entry in entries for decision in entry["decisions"]]
-        summary = _summarise(rows, seeds, sum(entry["seconds"] for entry in entries))
-        return rows, summary | {"planning": Planning.of(decisions)._asdict()}
-
-    def _solve(self, title: str, journal: Journal, method: Method) -> list[Row]:
-        """The journal's entry for each problem. Those with a failed judgement are tried again."""
-        keys = [digest(f"{title} {method.seed} {problem.statement}") for problem in self.problems]
-        missing = [at for at, key in enumerate(keys) if key not in journal or journal[key]["failed"]]
-        statements = [self.problems[at].statement for at in missing]
-        batch = self.shared.batch_size, self.shared.batch_tokens
-        results = stream(self.model, statements, method, self.task, self.evaluator, *batch)
-        done, last = len(keys) - len(missing), time.perf_counter()
-        for index, result in tqdm(results, title, total=len(keys), initial=done, unit=" problems"):
-            now = time.perf_counter()
-            journal[keys[missing[index]]], last = _entry(result, now - last), now
-        return [journal[key] for key in keys]
+        for row in rows:
+            row["correct"] = row["correct"] and "failure" not in row
+        seeds = range(first_seed, first_seed + self.settings.seeds)
+        return Score(rows, summarise(rows, entries, seeds), entries)
 
 
-def _entry(result: Result, seconds: float) -> Row:
-    """`seconds` are those since the result before it, so they add up to the run's."""
-    row = {
-        "output": result.text or "",
-        "finished": result.finished,
-        "generated_tokens": len(result.token_ids),
-        "forward_tokens": result.forward_tokens,
-        "slot_order": result.slot_order,
-        "planning": result.planning._asdict(),
-        "candidates": [list(map(vars, step)) for step in result.candidates],
-    }
-    if result.tally:
-        row |= {"dropped": list(map(vars, result.dropped)), "thinking": result.tally.as_row()}
-    decisions = [
-        {"slots": d.slots, "filled": d.filled, "rewards": d.rewards, "visits": d.visits}
-        for d in result.decisions
-    ]
-    failed = bool(result.tally and result.tally.failures)
-    return {"row": row, "decisions": decisions, "seconds": seconds, "failed": failed}
+def _entries(solver: Solver, assignments: Sequence[Assignment], processes: int) -> Iterator[tuple[str, Row]]:
+    """An entry's seconds are those since the one before, so that all entries add up to the run's."""
 
+    def solve(assignment: Assignment) -> Program[tuple[list[Result | Failure], int, int]]:
+        statement, methods = assignment
+        return metered(sharing([solver.attempt(statement, method) for method in methods.values()]))
 
-def _summarise(rows: Sequence[Row], seeds: range, seconds: float) -> dict[str, Any]:
-    correct, problems = sum(row["correct"] for row in rows), len(rows) // len(seeds)
-    summary = {
-        "accuracy": correct / len(rows),
-        # More seeds are not more problems.
-        "interval": wilson_interval(correct / len(seeds), problems),
-        "problems": problems,
-        "correct": correct,
-        "correct_by_seed": [sum(row["correct"] for row in rows if row["seed"] == seed) for seed in seeds],
-        "no_answer": sum(row["answer"] is None for row in rows),
-        "empty": sum(not row["output"].strip() for row in rows),
-        "unfinished": sum(not row["finished"] for row in rows),
-        "generated_tokens": sum(row["generated_tokens"] for row in rows),
-        "forward_tokens": sum(row["forward_tokens"] for row in rows),
-        "seconds": round(seconds, 3),
-        "problems_per_minute": 60 * len(rows) / seconds,
-    }
-    if "thinking" in rows[0]:
-        tally = Tally.total(row["thinking"] for row in rows)
-        summary |= {"thinking": tally.as_row(), "seconds_per_step": seconds / tally.steps}
-    return summary
-
-
-def wilson_interval(successes: float, trials: int) -> tuple[float, float]:
-    """The 95% Wilson score interval of a proportion."""
-    z = 1.96
-    centre = (successes + z**2 / 2) / (trials + z**2)
-    half = z * math.sqrt(successes * (trials - successes) / trials + z**2 / 4) / (trials + z**2)
-    return max(0.0, centre - half), min(1.0, centre + half)
+    last = time.perf_counter()
+    for index, outcome in solver.run([partial(solve, assignment) for assignment in assignments]):
+        keys, now = assignments[index].methods, time.perf_counter()
+        outcomes, tokens, _ = ([outcome] * len(keys), 0, 0) if isinstance(outcome, Failure) else outcome
+        seconds, last = (now - last) / len(keys) / processes, now
+        for key, own in zip(keys, outcomes, strict=True):
+            yield key, entry_of(own, seconds) | {"shared_tokens": tokens / len(keys)}

@@ -3,147 +3,152 @@
 import argparse
 import gc
 import shlex
+import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from slotwise.cli import command
-from slotwise.errors import InputError, choose, run_command, unknown
-from slotwise.files import Row, read_json, read_yaml, write_json
-from slotwise.settings import as_flags
-
-SHIPPED = Path(__file__).resolve().parent
-PLACEHOLDER, DATA = "$output_dir", "$data"
-# The commands that a stage can be, with where each writes unless the stage says otherwise.
-STAGE_OUTPUTS = {
-    **{name: {"output": PLACEHOLDER + "/{}.jsonl"} for name in ("thoughts", "sample", "traces")},
-    **{name: {"output_dir": PLACEHOLDER + "/{}"} for name in ("sft", "distill")},
-    **{name: {"output_dir": PLACEHOLDER, "name": "{}"} for name in ("eval", "proposals")},
-}
+from slotwise.errors import InputError, choose, require_at_least, require_extra, run_command
+from slotwise.files import exclusive, parse_yaml, read_yaml
+from slotwise.inference.report import REPORT_NAME, publish
+from slotwise.inference.run_folder import editing
+from slotwise.recipes.ledger import Ledger
+from slotwise.recipes.recipe import Stage, accelerate_config, headline, read_recipe, shipped
 
 
-@dataclass(frozen=True)
-class Stage:
-    name: str
-    command: str
-    settings: Row  # with the run folder still a placeholder
-
-    def flags(self, folder: Path) -> list[str]:
-        return [flag.replace(PLACEHOLDER, str(folder)) for flag in as_flags(self.settings)]
-
-    def call(self, function: str, flags: list[str]) -> None:
-        try:
-            getattr(command(self.command), function)(flags)
-        except InputError as error:
-            raise InputError(f"stage {self.name}: {error}") from error
+def _call(stage: Stage, function: str, flags: list[str]) -> None:
+    try:
+        getattr(command(stage.command), function)(flags)
+    except InputError as error:
+        raise InputError(f"stage {stage.name}: {error}") from error
 
 
-def shipped_recipes() -> dict[str, Path]:
-    return {
-        path.relative_to(SHIPPED).with_suffix("").as_posix(): path
-        for path in sorted(SHIPPED.glob("*/*.yaml"))
-        if path.parent.name != "accelerate"  # configs for `accelerate launch`
-    }
+def _launcher(stage: Stage, processes: int | None) -> list[str]:
+    """The words that come before a stage's command. A shipped config starts a process for each GPU."""
+    if not stage.accelerate:
+        return ["slotwise"]
+    import torch
+
+    config = read_yaml(path := accelerate_config(stage.accelerate))
+    if config.get("num_machines", 1) > 1:
+        raise InputError(f"{path} spans machines; start the stages that --dry_run prints on each of them")
+    if config.get("distributed_type") == "DEEPSPEED":
+        require_extra("deepspeed", f"the stages under {path.name}")
+    if config.get("distributed_type", "NO") == "NO":
+        processes = 1
+    elif not Path(stage.accelerate).is_file():
+        processes = processes or max(1, torch.cuda.device_count())
+    count = [f"--num_processes={processes}"] if processes else []
+    return ["accelerate", "launch", f"--config_file={path}", *count, "-m", "slotwise"]
 
 
-def read_recipe(name: str, data: Path | None = None) -> tuple[Path, list[Stage]]:
-    """The default run folder and the stages of a recipe file, or of a shipped recipe.
-
-    A setting whose value is `$data` takes `data`, and is left out if there is none.
-    """
-    path = (
-        Path(name)
-        if Path(name).is_file()
-        else choose("recipe", name.removesuffix(".yaml"), shipped_recipes())
-    )
-    recipe = read_yaml(path)
-    for key in recipe.keys() - {"output_dir", "stages"}:
-        raise unknown(f"key in {path}", str(key), ["output_dir", "stages"])
-    if not isinstance(recipe.get("stages"), dict) or not recipe["stages"]:
-        raise InputError(f"{path} needs `stages`: a mapping of stage names to their settings")
-    stages, takes_data = [], False
-    for stage, settings in recipe["stages"].items():
-        if not isinstance(settings, dict) or "command" not in settings:
-            raise InputError(f"{path}: stage {stage!r} needs a `command` and its settings")
-        settings = dict(settings)
-        outputs = choose(f"command of stage {stage}", kind := str(settings.pop("command")), STAGE_OUTPUTS)
-        settings = {key: place.format(stage) for key, place in outputs.items()} | settings
-        for key in [key for key, value in settings.items() if value == DATA]:
-            takes_data, settings[key] = True, data and str(data.resolve())
-        stages.append(Stage(str(stage), kind, settings))
-    if data and not (takes_data and data.is_file()):
-        raise InputError(
-            f"{data} is not a file" if takes_data else f"{path} has no setting of {DATA} to fill"
-        )
-    return Path(recipe.get("output_dir") or Path("runs", path.stem)), stages
+def _start(stage: Stage, launcher: list[str], flags: list[str]) -> None:
+    if not stage.accelerate:
+        _call(stage, "main", flags)
+        gc.collect()  # a trainer's reference cycles would keep its weights on the GPU
+    elif status := subprocess.call(
+        [sys.executable, "-m", "accelerate.commands.launch", *launcher[2:], stage.command, *flags]
+    ):
+        raise InputError(f"stage {stage.name} failed with status {status}; its own message is above")
 
 
-def run_stages(stages: list[Stage], folder: Path) -> None:
-    """Skip the stages that `stages.json` lists as finished, and resume the one that was cut short."""
-    ledger_path = folder / "stages.json"
-    ledger: dict[str, Any] = read_json(ledger_path) if ledger_path.exists() else {}
-    finished = {name for name, entry in ledger.items() if "seconds" in entry}
+def run_stages(
+    stages: Sequence[Stage], folder: Path, processes: int | None = None, dry_run: bool = False
+) -> None:
+    """Skip what is finished, resume what was cut short, and redo what has other settings or inputs now."""
+    ledger = Ledger(folder)
+    launchers = [_launcher(stage, processes) for stage in stages]
     for stage in stages:  # a mistake in the last stage should not wait for the training before it
-        if stage.name in finished:
-            _require_same_settings(stage, ledger[stage.name]["settings"], folder)
-        else:
-            stage.call("read_settings", stage.flags(folder))
+        if not ledger.finished(stage) or ledger.change(stage):
+            _call(stage, "read_settings", stage.flags(folder))
 
-    for number, stage in enumerate(stages, 1):
-        title = f"[{number}/{len(stages)}] {stage.name}"
-        if stage.name in finished:
+    for number, (stage, launcher) in enumerate(zip(stages, launchers, strict=True), 1):
+        title, flags = f"[{number}/{len(stages)}] {stage.name}", stage.flags(folder)
+        if change := ledger.change(stage):
+            kept = None if dry_run else ledger.set_aside(stage)
+            print(
+                f"{title}: {change}" + (f"; what it had written is in {kept}" if kept else ""),
+                file=sys.stderr,
+            )
+        elif ledger.finished(stage):
             print(f"{title}: already finished", file=sys.stderr)
             continue
-        flags, entry = stage.flags(folder), {"settings": stage.settings}
-        if stage.command == "sft" and ledger.get(stage.name) == entry:
+        elif stage.command == "sft" and ledger.began(stage):
             flags.append("--resume_from_checkpoint=true")
-        print(f"\n{title}: {shlex.join(['slotwise', stage.command, *flags])}", file=sys.stderr)
-
-        write_json(ledger_path, ledger | {stage.name: entry})
-        start = time.perf_counter()
-        try:
-            stage.call("main", flags)
-        except InputError:
-            write_json(ledger_path, ledger)  # it never began, so any checkpoints there are not its own
-            raise
-        ledger[stage.name] = entry | {"seconds": round(time.perf_counter() - start, 1)}
-        write_json(ledger_path, ledger)
-        gc.collect()  # a trainer's reference cycles would keep its weights on the GPU
+        print(f"\n{title}: {shlex.join([*launcher, stage.command, *flags])}", file=sys.stderr)
+        if not dry_run:
+            ledger.begin(stage)
+            start = time.perf_counter()
+            _start(stage, launcher, flags)
+            ledger.finish(stage, time.perf_counter() - start)
 
 
-def _require_same_settings(stage: Stage, earlier: Row, folder: Path) -> None:
-    differing = [
-        key for key in stage.settings.keys() | earlier.keys() if stage.settings.get(key) != earlier.get(key)
-    ]
-    if differing:
-        raise InputError(
-            f"{folder} holds stage {stage.name} with another {min(differing)}; choose another --output_dir"
-        )
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="slotwise run", description="Run the stages of a recipe that are unfinished or out of date."
+    )
+    add = parser.add_argument
+    add("recipe", metavar="RECIPE", nargs="?", help="a YAML file or a shipped recipe; with none, list those")
+    add("--output_dir", type=Path, help="the run folder; by default the recipe's")
+    add("--data", type=Path, help="the file of problems that the recipe calls $data")
+    add(
+        "--set",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a value, or STAGE.SETTING",
+    )
+    add("--stages", nargs="+", metavar="STAGE", help="run only these")
+    add("--accelerate", metavar="CONFIG", help="a config's name or file in place of the recipe's, or none")
+    add("--num_processes", type=int, help="by default one for each GPU, or as many as your own config says")
+    add("--dry_run", action="store_true", help="check the settings, and print the commands that would run")
+    return parser
+
+
+def _changes(args: argparse.Namespace) -> dict[str, Any]:
+    changes = {}
+    for change in args.set:
+        name, equals, value = change.partition("=")
+        if not equals:
+            raise InputError(f"--set takes NAME=VALUE, not {change!r}")
+        changes[name] = parse_yaml(value, f"--set {name}")
+    if args.data:
+        if not args.data.is_file():
+            raise InputError(f"{args.data} is not a file")
+        changes["data"] = str(args.data.resolve())
+    if args.accelerate:
+        changes["accelerate"] = None if args.accelerate == "none" else args.accelerate
+    return changes
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="slotwise run", description="Run every stage of a recipe that has not finished."
-    )
-    parser.add_argument(
-        "recipe", metavar="RECIPE", help=f"a YAML file, or one of {', '.join(shipped_recipes())}"
-    )
-    parser.add_argument("--output_dir", type=Path, help="the run folder; by default the recipe's")
-    parser.add_argument("--data", type=Path, help="the file of problems that the recipe calls $data")
-    args = parser.parse_args(argv)
-    default_folder, stages = read_recipe(args.recipe, args.data)
-    folder = args.output_dir or default_folder
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / ".run.lock", timeout=0):
-            run_stages(stages, folder)
-    except Timeout:
-        raise InputError(f"another `slotwise run` is using {folder}") from None
-    print(f"\nFinished. `slotwise report {shlex.quote(str(folder))}` prints the results.", file=sys.stderr)
+    args = _parser().parse_args(argv)
+    if not args.recipe:
+        print("\n".join(f"{name:30}{headline(path)}" for name, path in shipped().items()))
+        return
+    require_at_least(1, args, "num_processes")
+    recipe = read_recipe(args.recipe, _changes(args))
+    folder, by_name = args.output_dir or recipe.folder, {stage.name: stage for stage in recipe.stages}
+    wanted = [choose("stage", name, by_name) for name in args.stages or by_name]
+    stages = [stage for stage in recipe.stages if stage in wanted]
+    if args.num_processes and not any(stage.accelerate for stage in stages):
+        raise InputError("num_processes needs an accelerate config, such as --accelerate ddp")
+    if args.dry_run:
+        return run_stages(stages, folder, args.num_processes, dry_run=True)
+    with exclusive(folder / ".run.lock", f"another `slotwise run` is using {folder}"):
+        if recipe.published:
+            with editing(folder) as summary:
+                summary["published"] = recipe.published
+        run_stages(stages, folder, args.num_processes)
+        if (
+            folder / REPORT_NAME
+        ).exists():  # it lacks what was trained or set aside after the last evaluation
+            publish(folder)
+    print(f"\nFinished. `slotwise report {shlex.quote(str(folder))}` shows the results.", file=sys.stderr)
 
 
 if __name__ == "__main__":

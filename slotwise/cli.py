@@ -15,10 +15,12 @@ COMMANDS = {
     "traces": ("data_builders.traces", "record the decisions of a search"),
     "distill": ("train.distill", "fit a slot prior to search traces"),
     "solve": ("inference.solve", "solve one problem"),
-    "eval": ("inference.evaluate", "score a method on a task"),
+    "eval": ("inference.evaluate", "score methods on a task"),
+    "sweep": ("inference.sweep", "score a grid of settings"),
     "proposals": ("inference.proposals", "measure pass@k, and accuracy against the number of proposals"),
     "grade": ("grade", "grade outputs from anywhere"),
-    "report": ("inference.report", "print the results of runs"),
+    "report": ("inference.report", "print the results of runs, and write them as one HTML file"),
+    "lm_eval": ("inference.harness", "run lm-evaluation-harness, with slotwise as one of its models"),
 }
 
 

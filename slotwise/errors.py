@@ -3,6 +3,7 @@
 import difflib
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from importlib.util import find_spec
 from typing import TypeVar, get_args
 
 T = TypeVar("T")
@@ -45,6 +46,14 @@ def require_probability(settings: object, *names: str) -> None:
 def require_choice(settings: object, name: str, literal: object) -> None:
     if (value := getattr(settings, name)) not in get_args(literal):
         raise unknown(name, str(value), get_args(literal))
+
+
+def require_extra(extra: str, users: str) -> None:
+    """An extra is named after the package that it brings."""
+    if find_spec(extra) is None:
+        raise InputError(
+            f"{users} need {extra}: pip install {extra}, or install slotwise with its extra [{extra}]"
+        )
 
 
 def run_command(main: Callable[[list[str]], object]) -> None:

@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,15 +14,27 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import yaml
+from filelock import FileLock, Timeout
 
 from slotwise.errors import InputError
 
 Row = dict[str, Any]
 
+_MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".jinja", ".txt")
+
 
 def digest(text: str) -> str:
     """A short name for a text that is the same on every machine."""
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+def fingerprint(path: Path) -> str:
+    """A digest of a file's contents, or of the weights and configs directly inside a folder."""
+    if path.is_dir():
+        files = sorted(file for file in path.iterdir() if file.suffix in _MODEL_SUFFIXES)
+        return digest(" ".join(f"{file.name} {fingerprint(file)}" for file in files))
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 @contextmanager
@@ -52,11 +65,32 @@ def read_json(path: Path) -> Any:
     return _parse_json(read_text(path), path)
 
 
-def read_yaml(path: Path) -> Row:
+class _Yaml(yaml.SafeLoader):
+    """PyYAML would read `1e-5` as text, and let the second of two equal keys silently win."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, names = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if (name := str(key.value)) in names and name != "<<":
+                raise yaml.MarkedYAMLError(problem=f"{name} is given twice", problem_mark=key.start_mark)
+            names.add(name)
+        return node
+
+
+_Yaml.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]{1,2}$"), list("-+0123456789")
+)
+
+
+def parse_yaml(text: str, where: object) -> Any:
     try:
-        mapping = yaml.safe_load(read_text(path))
+        return yaml.load(text, _Yaml)
     except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from None
+        raise InputError(f"{where} is not valid YAML: {error}") from None
+
+
+def read_yaml(path: Path) -> Row:
+    mapping = parse_yaml(read_text(path), path)
     if not isinstance(mapping, dict):
         raise InputError(f"{path} must hold a mapping of names to values")
     return mapping
@@ -145,6 +179,18 @@ def read_hub_rows(name: str, config: str | None, split: str) -> Iterable[Row]:
             f"its terms at https://huggingface.co/datasets/{name} and run `hf auth login`. Without access "
             "to the hub, give a file of its rows instead"
         ) from error
+
+
+@contextmanager
+def exclusive(lock: Path, refusal: str) -> Iterator[None]:
+    """Keep other processes out of the block. The lock ends with the process that holds it."""
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(lock, timeout=0).acquire()
+    except Timeout:
+        raise InputError(refusal) from None
+    with held:
+        yield
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from slotwise.errors import InputError, require_at_least, run_command
@@ -35,15 +35,26 @@ class GradeSettings(TaskSettings):
         require_at_least(1, self, "workers")
 
 
+def grade_or_fail(task: Task, problem: Problem, output: str) -> Grade:
+    """A grader's fault costs one problem, and is recorded as its `failure`."""
+    try:
+        return task.grade(problem, output)
+    except (InputError, OSError):
+        raise
+    except Exception as error:
+        return Grade(False, None, {"failure": f"the grader raised {error!r}"})
+
+
 def grade_all(
-    task: Task, outputs: Iterable[tuple[Problem, str]], workers: int | None = None
+    task: Task, outputs: Iterable[tuple[Problem, str]], workers: int | None = None, forgiving: bool = False
 ) -> Iterator[Grade]:
     """Grades in the order of the outputs. Slow graders work in other processes, so threads suffice."""
+    grade = partial(grade_or_fail, task) if forgiving else task.grade
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     pool, pending = ThreadPoolExecutor(workers or min(cores, MOST_WORKERS)), deque[Future[Grade]]()
     try:
         for problem, output in outputs:
-            pending.append(pool.submit(task.grade, problem, output))
+            pending.append(pool.submit(grade, problem, output))
             while pending and (pending[0].done() or len(pending) > _AHEAD):
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)

@@ -8,11 +8,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
-import yaml
-
 from slotwise.errors import InputError, unknown
-from slotwise.files import read_yaml
+from slotwise.files import parse_yaml, read_yaml
 
+# These decide where and how fast work is done, and not its results.
+LOGISTICS = frozenset(
+    {"device", "batch_size", "batch_tokens", "concurrency", "timeout", "max_retries"}
+    | {"server_url", "evaluator_url", "evaluator_device"}
+)
 _TRUTH_VALUES = ("true", "false", "yes", "no", "t", "f", "y", "n", "1", "0")
 
 
@@ -27,10 +30,7 @@ def required(help: str) -> Any:
 
 def as_mapping(name: str, text: str | None) -> dict[str, Any]:
     """The value of a setting that holds a JSON or YAML mapping."""
-    try:
-        mapping = yaml.safe_load(text or "{}")
-    except yaml.YAMLError:
-        mapping = None
+    mapping = parse_yaml(text or "{}", name)
     if not isinstance(mapping, dict):
         raise InputError(f"{name} must be a mapping such as '{{key: value}}', not {text!r}")
     return mapping
@@ -60,10 +60,10 @@ def changed(settings: Any) -> dict[str, Any]:
     return {field.name: value for field, value in values if value != field.default}
 
 
-def peek(argv: Sequence[str], name: str) -> tuple[str | None, list[str]]:
+def peek(argv: Sequence[str], name: str, nargs: str | None = None) -> tuple[Any, list[str]]:
     """One flag's value, and the command line without it."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument(f"--{name}")
+    parser.add_argument(f"--{name}", nargs=nargs)
     found, rest = parser.parse_known_args(argv)
     return getattr(found, name), rest
 

@@ -41,6 +41,22 @@ TRIP_ROW = {
     ),
     "cities": "Oslo**Riga**Rome",
 }
+
+
+def others(task, count):
+    """Rows of other problems. The tasks that generate their own have none."""
+    row = ROWS[task]
+    if task in ("game24", "sudoku", "trip_planning"):
+        return []
+    if task == "humaneval":
+        return [row | {"prompt": f"{row['prompt']}    # {n}\n"} for n in range(count)]
+    column = next(name for name in ("question", "Question", "problem", "text") if name in row)
+    return [
+        row | {column: f"{n}. {row[column]}"} | ({"task_id": 701 + n} if task == "mbpp" else {})
+        for n in range(count)
+    ]
+
+
 ROWS = {
     "game24": {"Puzzles": "3 3 8 8"},
     "sudoku": {"input": "1000\n0002\n4003\n0000"},

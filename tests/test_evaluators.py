@@ -313,7 +313,7 @@ def test_solve_prints_reasons_and_failures(server, checkpoints, capsys):
         *flags.split(), "--evaluator_url", server.url, "--model_name_or_path", checkpoints["llada"], "1 2 3 4"
     )
     notes = capsys.readouterr().err
-    assert "step 1: A. It is \ufffd fine.\n" in notes
+    assert " A. It is \ufffd fine.\n" in notes
     assert "rule check on, 2 of 3 judgements FAILED (status 500: 2)" in notes
 
 

@@ -52,7 +52,7 @@ if __name__ == "__main__":
     torch.nn.modules.module.register_module_forward_pre_hook(count_passes)
     for name, words in json.loads(Path(sys.argv[1]).read_text()).items():
         dispatch(words)
-        seen = {"most_weights_held": max(held), "passes": passes}
+        seen = {"most_weights_held": max(held, default=0), "passes": passes}
         Path(sys.argv[1]).with_name(f"{name}.{rank}.json").write_text(json.dumps(seen))
         for notes in (weights, held, passes):
             notes.clear()

@@ -9,7 +9,7 @@ import torch
 from transformers.integrations import unset_hf_deepspeed_config
 from trl import get_peft_config
 
-from slotwise.inference.report import printable
+from slotwise.inference.reporting.tables import printable
 from slotwise.models.adapters import new_adapter
 from slotwise.train.memory import GIB, BatchShape, Job
 from slotwise.train.objectives import UNSCORED

@@ -2,16 +2,14 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from transformers.trainer import TRAINER_STATE_NAME
 
 from slotwise.errors import InputError
-from slotwise.files import read_json, write_json
+from slotwise.files import exclusive, read_json, write_json
 from slotwise.models.card import CARD_NAME
 from slotwise.settings import library_versions
 from slotwise.train.plan import Plan
@@ -95,16 +93,8 @@ def save_settings(
     write_json(Path(args.output_dir, SETTINGS_NAME), record)
 
 
-@contextmanager
-def claim(args: TrainSettings) -> Iterator[None]:
-    """Keep a second run out of the folder. The lock ends with the process that holds it."""
-    lock = FileLock(Path(args.output_dir, ".sft.lock"))
-    try:
-        if args.process_index == 0:
-            lock.acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"another run is training in {args.output_dir}") from None
-    try:
-        yield
-    finally:
-        lock.release()
+def claim(args: TrainSettings) -> AbstractContextManager[None]:
+    """Keep a second run out of the folder."""
+    if args.process_index:
+        return nullcontext()
+    return exclusive(Path(args.output_dir, ".sft.lock"), f"another run is training in {args.output_dir}")

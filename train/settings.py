@@ -8,9 +8,8 @@ import torch
 from transformers import TrainingArguments
 from trl import ModelConfig, SFTConfig
 
-from slotwise.errors import InputError, require_at_least, require_probability
+from slotwise.errors import InputError, require_at_least, require_extra, require_probability
 from slotwise.models.families import FAMILIES
-from slotwise.models.loading import require_bitsandbytes
 from slotwise.settings import names_of, required, setting
 
 _TAKEN_FROM_TRL = {
@@ -86,7 +85,7 @@ class ModelSettings(ModelConfig):
         if (self.load_in_4bit or self.load_in_8bit) and not self.use_peft:
             raise InputError("quantised weights cannot be trained; keep use_peft on")
         if self.load_in_4bit or self.load_in_8bit:
-            require_bitsandbytes("quantised weights")
+            require_extra("bitsandbytes", "quantised weights")
         self.lora_target_modules = self.lora_target_modules or ["all-linear"]
         super().__post_init__()
 
@@ -129,7 +128,7 @@ class TrainSettings(SFTConfig):
         if self.completion_only_loss is False:
             raise InputError("completion_only_loss cannot be turned off: a prompt is never scored")
         if "8bit" in self.optim or self.optim.startswith("paged"):
-            require_bitsandbytes(f"the steps of {self.optim}")
+            require_extra("bitsandbytes", f"the steps of {self.optim}")
         require_probability(self, "doubt", "doubt_smoothing")
         if not self.output_dir:
             raise InputError("output_dir is required")
@@ -162,10 +161,8 @@ class TrainSettings(SFTConfig):
         if self.deepspeed_plugin is not None:  # without this, ZeRO-3 saves no model that loads
             zero = self.deepspeed_plugin.deepspeed_config["zero_optimization"]
             zero["stage3_gather_16bit_weights_on_model_save"] = True
-        if self.n_gpu > 1 and not self.dry_run:
-            raise InputError(
-                "several GPUs are visible: start with `accelerate launch`, or set CUDA_VISIBLE_DEVICES"
-            )
+        # Otherwise transformers would use DataParallel, which cannot divide our batches.
+        self._n_gpu = min(1, self.n_gpu)
 
     @property
     def rows_per_step(self) -> int:

@@ -1,5 +1,5 @@
-# Does slot search pay, and does distilling it? 6x6 Sudoku, one row to a slot, with a LLaDA-style model
-# trained on the spot. Two CPU cores, under 30 minutes.
+# Slot search and its distilled prior on 6x6 Sudoku. Two CPU cores, under 30 minutes.
+# A slot is a row, and the model is LLaDA-style and trained on the spot.
 #   slotwise run sudoku/cpu
 output_dir: runs/sudoku/cpu
 stages:

@@ -11,9 +11,8 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig
 from transformers.integrations import is_deepspeed_zero3_enabled
-from transformers.utils import is_bitsandbytes_available
 
-from slotwise.errors import InputError, choose
+from slotwise.errors import InputError, choose, require_extra
 from slotwise.files import read_json
 from slotwise.models.adapters import ADAPTER_CONFIG, attach_adapter
 from slotwise.models.attention import IMPLEMENTATION
@@ -100,13 +99,8 @@ def locate(
         ) from error
 
 
-def require_bitsandbytes(users: str) -> None:
-    if not is_bitsandbytes_available():
-        raise InputError(f"{users} need bitsandbytes: pip install bitsandbytes")
-
-
 def _four_bits(dtype: torch.dtype) -> BitsAndBytesConfig:
-    require_bitsandbytes("4-bit weights")
+    require_extra("bitsandbytes", "4-bit weights")
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
 

@@ -1,11 +1,11 @@
 """Text to token ids and back, the same way for training and inference."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 
-from tokenizers import Tokenizer, normalizers
+from tokenizers import Tokenizer, decoders, normalizers
 from transformers import PreTrainedTokenizerFast, Qwen2Tokenizer
 
 from slotwise.errors import InputError
@@ -81,6 +81,11 @@ class Renderer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._encoder.decode(list(tokens), skip_special_tokens=True)
+
+    def decode_runs(self, runs: Iterable[list[int]]) -> list[str]:
+        """Consecutive runs of tokens as text. A character that two of them share goes to the later one."""
+        stream = decoders.DecodeStream(skip_special_tokens=True)
+        return [stream.step(self._encoder, run) or "" for run in runs]
 
     def prompt(self, messages: str | Sequence[Message], thoughts: Sequence[str] = ()) -> Prompt:
         """The conversation up to the assistant's header, then the thoughts so far, in the assistant's turn.

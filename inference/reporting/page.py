@@ -1,0 +1,124 @@
+"""Results as one HTML file. Its script draws everything from embedded data, and sets text only as text."""
+
+import base64
+import hashlib
+import json
+import math
+import zlib
+from collections.abc import Iterable, Sequence
+from importlib import resources
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from slotwise.files import Row, replacing
+from slotwise.inference.reporting import tables
+from slotwise.inference.reporting.runs import Evaluation, Runs
+
+# The page unpacks only the chunk of the problem that is on show, which keeps it quick.
+_ROWS_PER_CHUNK = 50
+_DETAILS = ("problem", "output", "answer", "failure", "error", "forward_tokens")
+_DETAILS_OF_SEARCH = ("pieces", "decisions", "candidates", "dropped")
+_LISTED_CHARACTERS = 240
+_CURVE_POINTS = 500
+_ORDER_BINS, _ENTROPY_BIN = 10, 0.25
+
+
+def write_page(runs: Runs, path: Path) -> None:
+    assets = resources.files(__package__)
+    script = "".join((assets / name).read_text("utf-8") for name in ("charts.js", "browser.js", "page.js"))
+    page = Template((assets / "page.html").read_text("utf-8")).substitute(
+        style=(assets / "page.css").read_text("utf-8"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        data=json.dumps(_data(runs), allow_nan=False).replace("<", "\\u003c"),  # so that no text ends the tag
+    )
+    with replacing(path) as partial:
+        partial.write_text(page, encoding="utf-8", newline="\n")
+
+
+def _data(runs: Runs) -> Row:
+    summaries = {name: own.summary for name, own in runs.evaluations.items()}
+    problems: dict[tuple[str, str], int] = {}
+    evaluations = [_evaluation(name, own, problems) for name, own in runs.evaluations.items()]
+    return {
+        "title": ", ".join(map(str, runs.folders)),
+        "results": tables.without_empty_columns(tables.result_cells(summaries)),
+        "comparisons": tables.comparison_cells(runs.comparisons),
+        "published": {"note": tables.PUBLISHED, "sources": runs.published},
+        "evaluations": evaluations,
+        "problems": [statement[:_LISTED_CHARACTERS] for _, statement in problems],
+        "rowsPerChunk": _ROWS_PER_CHUNK,
+        "curves": [_measured(name, curve) for name, curve in runs.curves.items()],
+        "sweeps": [
+            _measured(name, own) | {"note": tables.sweep_note(own)} for name, own in runs.sweeps.items()
+        ],
+        "trainings": [
+            {"name": name, "training": _curve(log, "loss"), "validation": _curve(log, "eval_loss")}
+            for name, log in runs.trainings.items()
+        ],
+    }
+
+
+def _measured(name: str, measured: Row) -> Row:
+    return {
+        "name": tables.labelled(name, measured),
+        "points": measured["points"],
+        "grid": measured.get("grid"),
+    }
+
+
+def _evaluation(name: str, evaluation: Evaluation, problems: dict[tuple[str, str], int]) -> Row:
+    summary, rows = evaluation.summary, evaluation.rows
+    planned = [(row["planning"], row["correct"]) for row in rows if "planning" in row]
+    orders = [(own["left_to_right"], right) for own, right in planned if own["left_to_right"] is not None]
+    entropies = [(own["visit_entropy"], right) for own, right in planned if own["visit_entropy"] is not None]
+    return {
+        "name": tables.labelled(name, summary),
+        "task": evaluation.task,
+        "accuracy": summary["accuracy"],
+        "interval": summary["interval"],
+        "seconds": summary["seconds"] / (summary["problems"] * summary["settings"].get("seeds", 1)),
+        "remarks": list(tables.remarks(summary)),
+        "settings": summary["settings"] | summary["versions"],
+        "byOrder": _binned((round(share * _ORDER_BINS) / _ORDER_BINS, right) for share, right in orders),
+        "byEntropy": _binned((round(bits / _ENTROPY_BIN) * _ENTROPY_BIN, right) for bits, right in entropies),
+        "rows": [
+            [
+                problems.setdefault((evaluation.task, row["problem"]), len(problems)),
+                row.get("seed", 0),
+                _status(row),
+            ]
+            for row in rows
+        ],
+        "chunks": [_packed(rows[at : at + _ROWS_PER_CHUNK]) for at in range(0, len(rows), _ROWS_PER_CHUNK)],
+    }
+
+
+def _status(row: Row) -> str:
+    if "failure" in row:
+        return "failed"
+    return "right" if row["correct"] else "no answer" if row["answer"] is None else "wrong"
+
+
+def _binned(verdicts: Iterable[tuple[float, bool]]) -> list[tuple[float, int, int]]:
+    """Each bin, with its numbers of answers and of right ones."""
+    bins: dict[float, list[bool]] = {}
+    for centre, right in verdicts:
+        bins.setdefault(centre, []).append(right)
+    return [(centre, len(own), sum(own)) for centre, own in sorted(bins.items())]
+
+
+def _curve(log: Sequence[Row], key: str) -> list[tuple[int, float]]:
+    points = [(entry["step"], entry[key]) for entry in log if math.isfinite(entry.get(key, math.nan))]
+    return points[:: -1 - len(points) // _CURVE_POINTS][::-1]  # it keeps the last
+
+
+def _packed(rows: Sequence[Row]) -> str:
+    details: list[Any] = [
+        {key: row[key] for key in _DETAILS + _DETAILS_OF_SEARCH if key in row} for row in rows
+    ]
+    text = json.dumps(details, separators=(",", ":"))
+    if "NaN" in text or "Infinity" in text:  # a browser's JSON has neither
+        text = json.dumps(json.loads(text, parse_constant=lambda _: None))
+    return base64.b64encode(zlib.compress(text.encode(), 3)).decode()

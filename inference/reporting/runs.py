@@ -1,0 +1,100 @@
+"""What a report shows of one or more run folders."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from slotwise.errors import InputError
+from slotwise.files import Row, read_json, read_rows
+from slotwise.inference.run_folder import CURVES, EVALUATIONS, SUMMARY_NAME, SWEEPS, read_summary, rows_path
+from slotwise.inference.statistics import sign_flip_test
+
+_TRAINER_STATE = "trainer_state.json"
+
+
+@dataclass
+class Evaluation:
+    summary: Row
+    path: Path
+
+    @property
+    def task(self) -> str:
+        return self.summary["settings"]["task"]
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """None if only the summary was kept."""
+        return read_rows(self.path) if self.path.exists() else []
+
+    @cached_property
+    def verdicts(self) -> dict[str, list[bool]]:
+        """Each problem's, by its id."""
+        verdicts = defaultdict(list)
+        for row in self.rows:
+            verdicts[row["problem_id"]].append(row["correct"])
+        return verdicts
+
+
+@dataclass
+class Runs:
+    """With several folders, each name starts with its folder."""
+
+    folders: Sequence[Path]
+    evaluations: dict[str, Evaluation] = field(default_factory=dict)
+    curves: dict[str, Row] = field(default_factory=dict)
+    sweeps: dict[str, Row] = field(default_factory=dict)
+    trainings: dict[str, list[Row]] = field(default_factory=dict)  # what the trainer logged
+    published: dict[str, Row] = field(default_factory=dict)  # by source: accuracies in percent
+
+    @classmethod
+    def read(cls, folders: Sequence[Path]) -> "Runs":
+        runs = cls(folders)
+        for folder in folders:
+            summary, place = read_summary(folder), f"{folder}: " if len(folders) > 1 else ""
+            trainings = {place + name: log for name, log in _trainings(folder)}
+            if not (summary[EVALUATIONS] or summary[CURVES] or summary[SWEEPS] or trainings):
+                raise InputError(f"{folder} holds no evaluation in a {SUMMARY_NAME}, and no training")
+            for name, own in summary[EVALUATIONS].items():
+                runs.evaluations[place + name] = Evaluation(own, rows_path(folder, name))
+            runs.curves |= {place + name: own for name, own in summary[CURVES].items()}
+            runs.sweeps |= {place + name: own for name, own in summary[SWEEPS].items()}
+            runs.trainings |= trainings
+            runs.published |= summary.get("published", {})
+        return runs
+
+    @cached_property
+    def comparisons(self) -> list[Row]:
+        """A paired test for every two evaluations, on the problems that both scored."""
+        return [
+            {"first": first, "second": second} | _compare(pairs)
+            for (first, one), (second, other) in itertools.combinations(self.evaluations.items(), 2)
+            if one.task == other.task
+            and (
+                pairs := [
+                    (own, other.verdicts[at]) for at, own in one.verdicts.items() if at in other.verdicts
+                ]
+            )
+        ]
+
+
+def _compare(pairs: Sequence[tuple[list[bool], list[bool]]]) -> Row:
+    """The problem is the unit: its seeds are averaged first."""
+    scale = math.lcm(*{len(verdicts) for pair in pairs for verdicts in pair})
+    gains = [scale * sum(second) // len(second) - scale * sum(first) // len(first) for first, second in pairs]
+    return {
+        "problems": len(gains),
+        "gain": sum(gains) / scale / len(gains),
+        "better": sum(gain > 0 for gain in gains),
+        "worse": sum(gain < 0 for gain in gains),
+        "p_value": sign_flip_test(gains),
+    }
+
+
+def _trainings(folder: Path) -> Iterator[tuple[str, list[Row]]]:
+    for path in [*folder.glob(_TRAINER_STATE), *sorted(folder.glob(f"*/{_TRAINER_STATE}"))]:
+        if not path.parent.name.startswith("checkpoint-"):
+            yield path.resolve().parent.name, read_json(path)["log_history"]

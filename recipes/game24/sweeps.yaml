@@ -1,0 +1,24 @@
+# Diffuse Thinking's 1 to 10 proposals with LLaDA-8B on Game of 24. One 80 GB GPU, and the server of shared/think.yaml.
+#   slotwise run game24/sweeps --data 24.csv
+values:
+  task: game24
+  model: GSAI-ML/LLaDA-8B-Instruct
+  limit: 100
+  evaluator: meta-llama/Llama-3.3-70B-Instruct
+  evaluator_url: http://localhost:8000/v1
+stages:
+  proposal_counts:
+    <<: &think
+      task: $task
+      data: $data
+      limit: $limit
+      model_name_or_path: $model
+      method: think
+      evaluator: $evaluator
+      evaluator_url: $evaluator_url
+      steps: 8
+      max_new_tokens: 32
+    command: sweep
+    grid: {proposals: [1, 2, 3, 4, 5, 6, 7, 8, 9, 10]}
+  # Table 2's pass@5 of single steps.
+  single_steps: {<<: *think, command: proposals, proposals: 5}

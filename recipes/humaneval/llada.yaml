@@ -1,0 +1,7 @@
+# LLaDA-8B proposes thoughts for HumanEval, before and after tuning. One 80 GB GPU, and the server of shared/think.yaml.
+#   slotwise run humaneval/llada
+extends: [shared/think, shared/denoise]
+values:
+  task: humaneval
+  model: GSAI-ML/LLaDA-8B-Instruct
+  width: 256  # a thought is a whole function

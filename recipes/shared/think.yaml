@@ -1,0 +1,60 @@
+# Diffuse Thinking's experiment, with the settings of its Table 3. A recipe gives the task and the model.
+# The evaluator is served apart, on two more 80 GB GPUs:
+#   vllm serve meta-llama/Llama-3.3-70B-Instruct --tensor-parallel-size 2 --max-model-len 8192
+extends: shared/published
+accelerate: one_gpu
+values:
+  task_kwargs: null
+  train_data: null  # a file of training problems, in place of the task's own
+  limit: null       # of the test problems
+  seeds: 3
+  attention: full   # as published; with steps, proposals share their prefix
+  steps: 64         # denoising passes for a thought
+  width: 64         # tokens of a thought; wider records are left out and counted
+  evaluator: meta-llama/Llama-3.3-70B-Instruct
+  evaluator_url: http://localhost:8000/v1
+
+stages:
+  # It comes first, so that a server that is down shows before any training.
+  think_before:
+    <<: &diffusion
+      <<: &think
+        command: eval
+        task: $task
+        task_kwargs: $task_kwargs
+        data: $data
+        limit: $limit
+        seeds: $seeds
+        method: think
+        proposals: 8
+        evaluator: $evaluator
+        evaluator_url: $evaluator_url
+      model_name_or_path: $model
+      steps: $steps
+    max_new_tokens: $width
+  records:
+    command: thoughts
+    task: $task
+    task_kwargs: $task_kwargs
+    data: $train_data
+    exclude_held_out: $data
+  adapter:
+    command: sft
+    model_name_or_path: $model
+    attention: $attention
+    dataset_name: $output_dir/records.jsonl
+    width: $width
+    lora_r: 128
+    learning_rate: 1e-5
+    per_device_train_batch_size: 2
+    num_train_epochs: 1
+    save_steps: 2000
+    save_total_limit: 2
+  think_after:
+    <<: *diffusion
+    adapter: $output_dir/adapter
+
+  # The paper's autoregressive proposers, untuned.
+  llama_think: {<<: *think, max_new_tokens: $width, model_name_or_path: meta-llama/Meta-Llama-3-8B-Instruct}
+  mistral_think: {<<: *think, max_new_tokens: $width, model_name_or_path: mistralai/Mistral-7B-Instruct-v0.3}
+  deepseek_think: {<<: *think, max_new_tokens: $width, model_name_or_path: deepseek-ai/deepseek-llm-7b-chat}

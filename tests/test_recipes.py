@@ -1,0 +1,253 @@
+import json
+import shutil
+
+import pytest
+import yaml
+from conftest import cli, read_jsonl, write_jsonl
+from filelock import FileLock
+from invented import ROWS, others
+from mock_server import completion, serving
+
+from slotwise import InputError
+from slotwise.inference.run_folder import read_evaluations, read_summary
+from slotwise.recipes.ledger import Ledger
+from slotwise.recipes.recipe import read_recipe, shipped
+from slotwise.train.objectives import Objective
+
+SHRINK = {
+    "thoughts": {"limit": 6},
+    "sample": {"samples": 1},
+    "sft": {"max_steps": 2, "use_cpu": True, "width": None},
+    "traces": {"limit": 3, "simulations": 4, "only_correct": False, "device": "cpu"},
+    "distill": {"num_train_epochs": 1, "device": "cpu"},
+    "eval": {"limit": 2, "device": "cpu", "seeds": 1},
+    "sweep": {"limit": 2, "device": "cpu"},
+    "proposals": {"limit": 2, "proposals": 2, "samples": 2, "device": "cpu"},
+}
+FAMILY_OF = {
+    "GSAI-ML/LLaDA-8B-Instruct": "llada",
+    "Dream-org/Dream-v0-Instruct-7B": "dream",
+    "GSAI-ML/ReFusion": "refusion",
+}
+MCDIFFUSE = ["gsm8k", "math500", "mbpp", "humaneval", "arc_challenge", "gpqa_diamond"]
+RECORDS = {"command": "thoughts", "task": "game24", "limit": 1}
+
+
+def write_recipe(path, stages, **keys):
+    path.write_text(yaml.safe_dump(keys | {"stages": stages}, sort_keys=False))
+    return path
+
+
+def teach_or_judge(request):
+    prompt = request["messages"][0]["content"]
+    if "Next steps" in prompt:
+        return completion("A")
+    return completion(
+        f"It must be so.\nThe answer is {'E. coli' if 'alive' in prompt else 'bicyclo[2.2.1]heptane'}."
+    )
+
+
+def miniature(name, checkpoints, url, folder):
+    """The changes that swap in tiny models, invented rows and short answers."""
+    task, full_size = name.split("/")[0], name.split("/")[1] in ("llada", "dream", "refusion", "sweeps")
+    changes = {}
+    if full_size:
+        test_row = ROWS[task] | ({"task_id": 20} if task == "mbpp" else {})
+        changes["data"] = str(write_jsonl(folder / "test.jsonl", [test_row]))
+        if (rows := others(task, 3)) and "sweeps" not in name:
+            changes["train_data"] = str(write_jsonl(folder / "train.jsonl", rows))
+    for stage in read_recipe(name).stages:
+        own, small = stage.settings, dict(SHRINK[stage.command])
+        small |= {key: url for key in ("evaluator_url", "server_url") if key in own}
+        small |= {"simulations": 4} if "simulations" in own else {}
+        if stage.command != "sample" and "$" not in (model := own.get("model_name_or_path", "$")):
+            small["model_name_or_path"] = str(checkpoints[FAMILY_OF.get(model, "autoregressive")])
+        if full_size and stage.command in ("eval", "sweep", "proposals", "traces"):
+            small |= {"max_new_tokens": 2 if own.get("method") in ("think", None) else 8, "max_thoughts": 1}
+            small |= {"max_new_tokens": 8} if stage.command == "traces" else {}
+        changes |= {f"{stage.name}.{key}": value for key, value in small.items()}
+    return [f"{key}={json.dumps(value)}" for key, value in changes.items()]
+
+
+@pytest.mark.parametrize("name", shipped())
+def test_shipped_recipe_runs_in_miniature_and_a_second_run_does_nothing(name, checkpoints, tmp_path, capsys):
+    stages, folder = read_recipe(name).stages, tmp_path / "run folder"
+    with serving(teach_or_judge) as server:
+        words = ["run", name, "--output_dir", folder, "--accelerate", "none"]
+        words += ["--set", *miniature(name, checkpoints, server.url, tmp_path)]
+        cli(*words)
+
+    summary = read_summary(folder)
+    assert list(summary["evaluations"]) == [stage.name for stage in stages if stage.command == "eval"]
+    assert list(summary["sweeps"]) == [stage.name for stage in stages if stage.command == "sweep"]
+    assert all(own["forward_tokens"] and not own["failed"] for own in summary["evaluations"].values())
+    assert (folder / "report.html").exists()
+    capsys.readouterr()
+    cli(*words)
+    assert capsys.readouterr().err.count("already finished") == len(stages)
+
+
+def test_every_task_has_its_recipes_with_the_papers_settings_and_figures(capsys):
+    cli("run")
+    listed = {line.split()[0] for line in capsys.readouterr().out.splitlines()}
+    assert {f"{task}/{model}" for task in ROWS for model in ("llada", "dream")} <= listed
+    assert {f"{task}/refusion" for task in MCDIFFUSE} <= listed
+    assert all(f"#   slotwise run {name}" in path.read_text() for name, path in shipped().items())
+
+    recipe = read_recipe("mbpp/refusion")
+    mcts = next(stage.settings for stage in recipe.stages if stage.name == "mcts")
+    assert (mcts["exploration"], mcts["simulations"], mcts["max_new_tokens"]) == (50, 256, 1024)
+    assert recipe.published["McDiffuSE, Table 1 (mbpp)"]["McDiffuSE"] == 73.57
+    assert recipe.folder.as_posix() == "runs/mbpp/refusion"
+
+
+def test_a_recipe_holds_only_what_differs(tmp_path):
+    (tmp_path / "base.yaml").write_text("extends: game24/dream\nvalues: {seeds: 1}\noutput_dir: elsewhere")
+    stages = {"adapter": {"learning_rate": "$rate"}, "llama_think": None, "more": RECORDS}
+    path = write_recipe(tmp_path / "mine.yaml", stages, extends="base.yaml", values={"rate": 0.5})
+
+    recipe = read_recipe(str(path), {"attention": "steps", "think_after.beam": 2})
+
+    own = {stage.name: stage.settings for stage in recipe.stages}
+    assert (recipe.folder.as_posix(), "llama_think" in own, list(own)[-1]) == ("runs/mine", False, "more")
+    assert [own["adapter"][key] for key in ("learning_rate", "lora_r", "attention")] == [0.5, 128, "steps"]
+    assert [own["think_after"][key] for key in ("seeds", "beam", "steps")] == [1, 2, 8]
+    assert "Dream" in own["think_after"]["model_name_or_path"]
+    assert [stage.accelerate for stage in recipe.stages[:3]] == ["one_gpu", None, "one_gpu"]
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("extends: r.yaml", [], "extends itself"),
+        ("extends: gsm8k/lada", [], "did you mean 'gsm8k/llada'"),
+        ("extend: gsm8k/llada", [], "did you mean 'extends'"),
+        ("extends: shared/slots", [], "unknown value 'task'"),
+        ("stages: {a: {command: thoughts}, a: {command: sft}}", [], "a is given twice"),
+        ("stages: {../a: {command: thoughts}}", [], "no slash"),
+        ("stages: {a: {command: eval, method: [mcts, random]}}", [], "a stage of its own"),
+        ("extends: gsm8k/llada", ["--set", "seds=1"], r"no setting of \$seds"),
+        ("extends: gsm8k/llada", ["--set", "adaptor.seed=1"], "did you mean 'adapter'"),
+        ("extends: gsm8k/llada", ["--accelerate", "zero4"], "unknown accelerate config"),
+        ("extends: gsm8k/llada", ["--accelerate", "multi_node"], "spans machines"),
+    ],
+)
+def test_mistakes_in_a_recipe_are_named(tmp_path, text, flags, message):
+    (tmp_path / "r.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        cli("run", tmp_path / "r.yaml", "--output_dir", tmp_path, *flags)
+
+
+def test_recipe_goes_on_after_a_failure_and_shares_its_folder_with_no_other(tmp_path):
+    recipe = write_recipe(tmp_path / "r.yaml", {"a": RECORDS, "b": RECORDS | {"data": "absent.xls"}})
+    with pytest.raises(InputError, match=r"stage b: absent.xls"):
+        cli("run", recipe, "--output_dir", tmp_path)
+    made = (tmp_path / "a.jsonl").stat().st_mtime_ns
+
+    cli("run", write_recipe(recipe, {"a": RECORDS, "b": RECORDS}), "--output_dir", tmp_path)
+
+    assert (tmp_path / "a.jsonl").stat().st_mtime_ns == made
+    assert read_jsonl(tmp_path / "b.jsonl") == read_jsonl(tmp_path / "a.jsonl")
+    with FileLock(tmp_path / ".run.lock"), pytest.raises(InputError, match="another `slotwise run`"):
+        cli("run", recipe, "--output_dir", tmp_path)
+
+
+@pytest.fixture
+def pipeline(checkpoints, tmp_path):
+    write_jsonl(tmp_path / "train.jsonl", [{"Puzzles": "3 3 8 8"}])
+    base = {"model_name_or_path": str(checkpoints["llada"])}
+    test = base | {"command": "eval", "task": "game24", "limit": 2, "max_new_tokens": 4, "max_thoughts": 1}
+    stages = {
+        "records": RECORDS | {"data": str(tmp_path / "train.jsonl")},
+        "adapter": base | {"command": "sft", "dataset_name": "$output_dir/records.jsonl", "max_steps": 1},
+        "before": test,
+        "after": test | {"adapter": "$output_dir/adapter"},
+    }
+    return write_recipe(tmp_path / "r.yaml", stages)
+
+
+def test_changed_settings_or_inputs_rerun_just_what_depends_on_them(pipeline, tmp_path, capsys):
+    folder = tmp_path / "run"
+
+    def run(*flags, folder=folder):
+        cli("run", pipeline, "--output_dir", folder, *flags)
+        return [
+            line.split()[1][:-1] for line in capsys.readouterr().err.splitlines() if ": slotwise " in line
+        ]
+
+    assert run("--dry_run") == ["records", "adapter", "before", "after"]
+    assert not folder.exists()
+    assert run("--stages", "before") == ["before"]
+    assert run() == ["records", "adapter", "after"]
+    first = read_evaluations(folder)
+    assert run("--set", "after.batch_size=1") == []
+    assert run(folder=shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copy)) == []
+
+    write_jsonl(tmp_path / "train.jsonl", [{"Puzzles": "1 2 3 4"}])
+    assert run() == ["records", "adapter", "after"]
+    assert run("--set", "before.limit=1") == ["before"]
+    assert read_evaluations(folder)["before"]["problems"] == 1
+    (folder / "records.jsonl").unlink()
+    assert run("--set", "before.limit=1") == ["records"]
+
+    kept = folder / "superseded"
+    assert read_evaluations(kept / "before-1") == {"before": first["before"]}
+    assert len(read_jsonl(kept / "after-1" / "after.results.jsonl")) == 2
+    assert (kept / "adapter-1" / "adapter" / "adapter_model.safetensors").exists()
+
+
+def test_stages_start_under_the_recipes_accelerate_config(pipeline, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    flags = ["--output_dir", tmp_path, "--stages", "records", "adapter", "--set", "adapter.accelerate=ddp"]
+
+    cli("run", pipeline, *flags, "--num_processes", 2)
+
+    assert len(list((tmp_path / "adapter" / "checkpoint-1").glob("rng_state_*.pth"))) == 2
+
+
+def test_a_stage_that_ended_just_before_a_kill_counts_as_finished(checkpoints, tmp_path, monkeypatch):
+    sweep = {"command": "sweep", "task": "game24", "limit": 1, "grid": {"max_new_tokens": [2, 4]}}
+    recipe = write_recipe(
+        tmp_path / "r.yaml", {"s": sweep | {"model_name_or_path": str(checkpoints["llada"])}}
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(Ledger, "finish", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            cli("run", recipe, "--output_dir", tmp_path)
+    made = read_summary(tmp_path)["sweeps"]
+
+    cli("run", recipe, "--output_dir", tmp_path)
+
+    assert read_summary(tmp_path)["sweeps"] == made
+
+
+def test_recipe_is_checked_whole_before_any_stage_runs(tmp_path):
+    first = {"command": "thoughts", "task": "game24", "limit": 1}
+    recipe = write_recipe(tmp_path / "r.yaml", {"a": first, "b": first | {"limmit": 1}})
+    with pytest.raises(InputError, match="stage b: unknown setting 'limmit'; did you mean 'limit'"):
+        cli("run", recipe, "--output_dir", tmp_path)
+    assert not (tmp_path / "a.jsonl").exists()
+
+
+def test_recipe_resumes_its_own_training_and_no_other(checkpoints, records, tmp_path, monkeypatch):
+    tune = {"command": "sft", "model_name_or_path": str(checkpoints["llada"]), "dataset_name": str(records)}
+    tune |= {"max_steps": 4, "save_steps": 2, "use_cpu": True}
+    recipe, steps, loss = write_recipe(tmp_path / "r.yaml", {"tune": tune}), [], Objective.loss
+
+    def interrupted_once(*args, **kwargs):
+        steps.append(1)
+        if len(steps) == 3:
+            raise KeyboardInterrupt
+        return loss(*args, **kwargs)
+
+    monkeypatch.setattr(Objective, "loss", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        cli("run", recipe, "--output_dir", tmp_path)
+    cli("run", recipe, "--output_dir", tmp_path)
+    assert len(steps) == 3 + 2
+
+    (tmp_path / "stages.json").unlink()
+    for _ in range(2):
+        with pytest.raises(InputError, match="already holds"):
+            cli("run", recipe, "--output_dir", tmp_path)
