@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-import torch
-
-from slotwise.inference.queries import Prediction, Prefix, Query, Row
+from slotwise.inference.queries import Prediction, Prefix, Query, Row, joined
 from slotwise.inference.scheduler import Program
 
 CacheKind = Literal["prefix", "dual"]
@@ -31,5 +29,5 @@ class BlockCache:
         (prediction,) = yield [query._replace(row=query.row._replace(keep=len(tokens)))]
         assert prediction.prefix is not None
         (memory,) = prediction.prefix.segments
-        self._stale = Prefix(torch.cat([memory[: fresh.start], memory[fresh.stop :]]))
+        self._stale = Prefix(joined([memory[: fresh.start], memory[fresh.stop :]]))
         return prediction

@@ -104,6 +104,8 @@ class Denoise(SamplingMethod):
                     continue
                 places, query = canvas.frontier(written, masks, self.slot_size, known)
                 query = self._sampled(query, sampling, len(canvas.prompt), rng)
+                if self.order == "left_to_right" and self.threshold is None and not self.guidance:
+                    query = query.only_first(least)  # no other prediction could be kept
                 if cache:
                     prediction = yield from cache.ask(query)
                 else:

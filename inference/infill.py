@@ -11,7 +11,7 @@ from slotwise.errors import InputError, require_at_least, require_probability
 from slotwise.inference.canvas import Canvas, FillOrder, Written
 from slotwise.inference.decisions import Decision
 from slotwise.inference.method import SamplingMethod
-from slotwise.inference.queries import Prefix
+from slotwise.inference.queries import Prefix, joined
 from slotwise.inference.scheduler import Program, together
 from slotwise.models.model import Model
 from slotwise.settings import setting
@@ -82,7 +82,7 @@ class Infill(SamplingMethod):
             [self._infill(canvas, draft, own, known) for draft, own in zip(drafts, passed, strict=True)]
         )
         filled = _until_stop(canvas, [cells for cells, _ in infilled])
-        memory = torch.cat([memory for _, memory in infilled[: len(filled)]])
+        memory = joined([memory for _, memory in infilled[: len(filled)]])
         return filled, Prefix(memory, known)
 
     def _verify(
@@ -109,7 +109,7 @@ class Infill(SamplingMethod):
         while True:
             rest = [] if _ends(canvas, kept, draft) else [place for place, _ in draft[len(kept) :]]
             if not rest and not uncached:
-                return kept, torch.cat(prefix.segments[len(known.segments) :])
+                return kept, joined(prefix.segments[len(known.segments) :])
             cells = [*uncached, *((place, canvas.model.mask_id) for place in rest)]
             row = canvas.row(cells, range(len(uncached), len(cells)), prefix, keep=len(uncached))
             (redraft,) = yield [canvas.query(row, rest)]

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slotwise.inference.queries import Prefix, Row
+from slotwise.inference.queries import Prefix, Row, joined
 from slotwise.models.attention import Cache, visibility
 from slotwise.models.model import Model
 
 _LINE_TOKENS = 256  # attention over a line is quadratic, though its rows do not see each other
-_CACHED_PER_TOKEN = 8  # this many cached tokens count as one, for the keys copied in each layer
+_CACHED_PER_TOKEN = 8  # this many cached tokens count as one, for their keys, which a pass copies and reads
 
 
 class Line:
@@ -110,16 +110,19 @@ def forward(model: Model, lines: Sequence[Line]) -> Output:
         model.card.attention, send(audience[..., 1] > 0), send(audience) if divided else None
     )
     cache = _cache(lines, keep=bool(kept))
+    cache.unmasked = not divided and model.card.attention != "slots" and lines[-1].tokens == shape[1]
     scored = send(np.array(scored_lines, np.int64)), send(np.array(scored_columns, np.int64))
     logits = model.forward(
         send(tokens), send(positions), visible, scored, cache, successors=lines[0].rows[0].successors
     )
     prefixes = {}
-    if kept:
-        memory = cache.kept()
-        for row, index, start in kept:  # copies, so that a prefix does not hold on to its whole batch
-            segment = memory[index, start : start + row.keep].clone(memory_format=torch.contiguous_format)
-            prefixes[row] = Prefix(segment, row.prefix)
+    for row, index, start in kept:  # copies, so that a prefix does not hold on to its whole batch
+        assert cache.memory is not None
+        first = cache.memory.shape[2] - shape[1] + start
+        segment = cache.memory[:, index, first : first + row.keep].clone(
+            memory_format=torch.contiguous_format
+        )
+        prefixes[row] = Prefix(segment.transpose(0, 1), row.prefix)
     assert cache.hidden is not None
     return Output(logits, cache.hidden, prefixes)
 
@@ -127,14 +130,14 @@ def forward(model: Model, lines: Sequence[Line]) -> Output:
 def _cache(lines: Sequence[Line], keep: bool) -> Cache:
     if not lines[0].segments:
         return Cache(keep=keep)
-    longest = max(line.cached for line in lines)
+    longest, own = max(line.cached for line in lines), lines[0].tokens
     first = next(iter(lines[0].segments.values()))
-    blank = first.new_zeros(first.shape[1:]).expand(longest, *first.shape[1:])
-    visible = np.zeros((len(lines), lines[0].tokens, longest), bool)
+    blank = first.new_zeros(longest + own - min(line.cached for line in lines), *first.shape[1:])
+    visible = np.zeros((len(lines), own, longest), bool)
     pieces: list[Tensor] = []
     for index, line in enumerate(lines):
         sees = line.sees()
         visible[index, : sees.shape[0], : sees.shape[1]] = sees
-        pieces += [*line.segments.values(), blank[sees.shape[1] :]]
-    past = torch.cat(pieces).unflatten(0, (len(lines), longest))
-    return Cache(past, torch.as_tensor(visible, device=past.device), keep)
+        pieces += [*line.segments.values(), blank[: longest + own - sees.shape[1]]]
+    memory = joined(pieces).transpose(0, 1).unflatten(1, (len(lines), -1))
+    return Cache(memory, torch.as_tensor(visible, device=memory.device), keep)

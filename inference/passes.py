@@ -14,7 +14,7 @@ from slotwise.models.model import Model
 
 # A CPU is fastest while activations fit its cache; a GPU needs far more to be busy.
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 4096, 16384
-_LOGITS_AT_ONCE = 2**27
+_LOGITS_AT_ONCE, _CPU_SAMPLED_AT_ONCE = 2**27, 2**19
 
 
 def token_budget(model: Model, batch_tokens: int | None) -> int:
@@ -80,11 +80,11 @@ def _predict(asked: Sequence[tuple[Query, int]], logits: Tensor) -> list[tuple[l
     for query, start in asked:
         unstoppable += range(len(places), len(places) + query.unstoppable)
         places += range(start, start + len(query.row.scored))
-    draws = [draw for query, _ in asked for draw in query.draws]
+    draws = [draw for query, _ in asked for draw in query.draws[: len(query.row.scored)]]
     given = [token for query, _ in asked for token in query.given]
     tokens: list[int] = []
     confidences: list[float] = []
-    size = _LOGITS_AT_ONCE // logits.shape[1]
+    size = max(1, (_CPU_SAMPLED_AT_ONCE if logits.is_cpu else _LOGITS_AT_ONCE) // logits.shape[1])
     for start in range(0, len(places), size):
         own = slice(start, start + size)
         scores = logits[places[own]].float()

@@ -16,11 +16,16 @@ from slotwise.models.renderer import Tokens
 _MOST_SEGMENTS = 8
 
 
+def joined(segments: Sequence[Tensor]) -> Tensor:
+    """Segments end to end. In memory, each layer's keys lie together, as attention reads them."""
+    return torch.cat([segment.transpose(0, 1) for segment in segments], 1).transpose(0, 1)
+
+
 class Prefix:
     """Cached keys and values: a segment of its own, after those of the prefix that it continues."""
 
     def __init__(self, memory: Tensor, parent: "Prefix | None" = None) -> None:
-        # Each is [tokens, layers, 2, kv_heads, head_dim]; the first is the one that most rows share.
+        # Each is [tokens, 2 * layers, kv_heads * head_dim]; the first is the one that most rows share.
         self.segments: tuple[Tensor, ...] = (*parent.segments, memory) if parent else (memory,)
         self.length: int = len(memory) + (parent.length if parent else 0)
 
@@ -30,7 +35,7 @@ class Prefix:
 
     @cached_property
     def _joined(self) -> "Prefix":  # one for all who ask, so that their rows stay equal
-        return Prefix(torch.cat(self.segments[1:]), Prefix(self.segments[0]))
+        return Prefix(joined(self.segments[1:]), Prefix(self.segments[0]))
 
 
 class Row(NamedTuple):
@@ -73,6 +78,11 @@ class Query(NamedTuple):
     given: Tokens = ()  # one per scored column: measure these tokens and choose none
     unstoppable: int = 0  # this many leading scored columns may not be stop tokens
     hidden: bool = False  # also return the hidden states that the predictions come from
+
+    def only_first(self, count: int) -> "Query":
+        """It keeps all its draws, so that the asker's later ones stay the same."""
+        row = self.row._replace(scored=self.row.scored[:count])
+        return self._replace(row=row, unstoppable=min(self.unstoppable, count))
 
 
 class Prediction(NamedTuple):

@@ -44,6 +44,7 @@ class LoadSettings:
     batch_tokens: int | None = setting(
         None, "tokens in one forward pass; by default 4096 on the CPU, 16384 on a GPU"
     )
+    fast_paths: bool = setting(True, "fused kernels and CUDA graphs; off, the stock modules run as they are")
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "max_length", "batch_size", "batch_tokens")
@@ -57,7 +58,11 @@ class LoadSettings:
         name, adapter = (
             (self.model_name_or_path, self.adapter) if self.model_name_or_path else (self.adapter, None)
         )
-        placement: dict[str, Any] = {"dtype": self.dtype, "device": self.device}
+        placement: dict[str, Any] = {
+            "dtype": self.dtype,
+            "device": self.device,
+            "fast_paths": self.fast_paths,
+        }
         return load(str(name), adapter, revision=self.model_revision, max_length=self.max_length, **placement)
 
 
@@ -112,7 +117,13 @@ class InferenceSettings(EvaluatorSettings, LoadSettings):
             return OracleEvaluator(problems) if self.evaluator == ORACLE else RandomEvaluator()
         device = self.evaluator_device or self.device
         return LocalEvaluator(
-            load(self.evaluator, dtype=self.dtype, device=device, load_in_4bit=self.evaluator_in_4bit)
+            load(
+                self.evaluator,
+                dtype=self.dtype,
+                device=device,
+                load_in_4bit=self.evaluator_in_4bit,
+                fast_paths=self.fast_paths,
+            )
         )
 
     def identity(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from slotwise.files import parse_yaml, read_yaml
 
 # These decide where and how fast work is done, and not its results.
 LOGISTICS = frozenset(
-    {"device", "batch_size", "batch_tokens", "concurrency", "timeout", "max_retries"}
+    {"device", "batch_size", "batch_tokens", "fast_paths", "concurrency", "timeout", "max_retries"}
     | {"server_url", "evaluator_url", "evaluator_device"}
 )
 _TRUTH_VALUES = ("true", "false", "yes", "no", "t", "f", "y", "n", "1", "0")

@@ -226,7 +226,7 @@ def test_packing_gives_the_update_of_separate_rows(sft, flags, checkpoints, fami
 def test_trls_loss_gives_the_update_of_the_plain_one(sft, checkpoints, monkeypatch, packing):
     settings = SGD | {"per_device_train_batch_size": 12, "gradient_accumulation_steps": 2, "logging_steps": 1}
     plain = sft(checkpoints["autoregressive"], "plain", **settings)
-    monkeypatch.setattr("slotwise.train.causal._CHUNK", 0)
+    monkeypatch.setattr("slotwise.train.causal.VOCABULARY_CHUNK", 0)
     theirs = sft(checkpoints["autoregressive"], packing=packing, max_length=700, **settings)
     assert logged(theirs, "mean_token_accuracy")
     assert not logged(plain, "mean_token_accuracy")

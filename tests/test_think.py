@@ -352,8 +352,7 @@ def test_a_recipe_takes_its_problems_from_data_and_trains_on_none_of_them(tmp_pa
     assert trained("all") == {"1 1 4 6", "2 2 2 3", "3 3 8 8"}
     assert trained("table", "--data", write_jsonl(tmp_path / "table.jsonl", table)) == {"1 1 4 6", "3 3 8 8"}
     assert trained("list", "--data", write_jsonl(tmp_path / "list.jsonl", table[:2])) == {"3 3 8 8"}
-    with pytest.raises(InputError, match="another exclude_held_out"):
-        trained("all", "--data", own)
+    assert trained("all", "--data", tmp_path / "list.jsonl") == {"3 3 8 8"}
     with pytest.raises(InputError, match="is not a file"):
         trained("none", "--data", tmp_path / "absent.csv")
     with pytest.raises(InputError, match=r"no setting of \$data"):

@@ -1,7 +1,7 @@
 """From rows of examples to noised batches."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,6 +52,21 @@ class Batcher:
         for index, row in enumerate(rows):
             sheet.write(index, row, [self.noise(example, epoch) for example in row])
         return sheet.batch(records=sum(map(len, rows)))
+
+
+def split(batch: Batch, most_tokens: int) -> Iterator[Batch]:
+    """A batch's rows in parts of about equal size and at most `most_tokens`, unless one row has more."""
+    rows, columns = batch.tokens.shape
+    if (parts := -(-rows // max(1, most_tokens // columns))) == 1:
+        yield batch
+        return
+    lengths = batch.real.sum(1)
+    for own in lengths.argsort(descending=True, stable=True).tensor_split(parts):
+        width = max(1, int(lengths[own].max()))
+        part = Batch._make(
+            field[own, :width] if isinstance(field, torch.Tensor) else field for field in batch
+        )
+        yield part._replace(records=batch.records if part.real.any() else 0)
 
 
 def _shared_steps(previous: Example | None, example: Example) -> int:

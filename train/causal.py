@@ -7,14 +7,10 @@ from torch import Tensor, nn
 from trl import SFTTrainer
 
 from slotwise.models.model import Model
-from slotwise.train.objectives import UNSCORED, Batch
+from slotwise.train.objectives import UNSCORED, VOCABULARY_CHUNK, Batch
 from slotwise.train.plan import Plan
 from slotwise.train.settings import TrainSettings
 from slotwise.train.trainer import ObjectiveTrainer
-
-# TRL's head takes this much of the vocabulary at a time. With less it saves no memory, and it makes a small
-# model's step up to 40% slower.
-_CHUNK = 32768
 
 
 class CausalTrainer(ObjectiveTrainer, SFTTrainer):
@@ -28,7 +24,8 @@ class CausalTrainer(ObjectiveTrainer, SFTTrainer):
         super().__init__(model, plan, args, processing_class=model.renderer.tokenizer, **stand_ins)
         args.packing, args.model_init_kwargs = settled
         self.processing_class = None  # or transformers would change the config's special tokens to match it
-        small = model.network.config.vocab_size <= _CHUNK
+        # With a small vocabulary, TRL's head makes a step up to 40% slower.
+        small = model.network.config.vocab_size <= VOCABULARY_CHUNK
         self._plain_loss = small and args.loss_type == "nll" and not self.aux_loss_enabled
 
     def compute_loss(

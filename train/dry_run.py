@@ -11,7 +11,7 @@ from trl import get_peft_config
 
 from slotwise.inference.reporting.tables import printable
 from slotwise.models.adapters import new_adapter
-from slotwise.train.memory import GIB, BatchShape, Job
+from slotwise.train.memory import GIB, Job, longest_row
 from slotwise.train.objectives import UNSCORED
 from slotwise.train.plan import Plan
 from slotwise.train.records import Example
@@ -43,7 +43,7 @@ def describe(plan: Plan, source: ModelSettings, args: TrainSettings) -> str:
         "",
         printable("".join(_marked(plan, shown))),
         "",
-        *_memory(plan, job, lengths[-1], args),
+        *_memory(plan, job, args),
     ]
     return "\n".join(lines)
 
@@ -54,15 +54,8 @@ def _job(plan: Plan, source: ModelSettings, args: TrainSettings) -> Job:
         network = dataclasses.replace(plan.checkpoint, folder=None).load(device="meta").network
         if source.use_peft:
             network = new_adapter(network, get_peft_config(source))
-    halved = source.dtype in ("bfloat16", "float16") or (source.dtype != "float32" and args.on_gpu["bf16"])
-    return Job(
-        network=network,
-        bytes_per_value=2 if halved else 4,
-        quantised_bits=4 if source.load_in_4bit else 8 if source.load_in_8bit else None,
-        state_bytes=2 if "8bit" in args.optim else 8,
-        checkpointing=args.on_gpu["checkpointing"],
-        dropout=bool(source.use_peft and source.lora_dropout),
-    )
+    halved = source.dtype in ("bfloat16", "float16") or (source.dtype != "float32" and args.halved_on_gpu)
+    return Job.of(network, source, args, halved)
 
 
 def _marked(plan: Plan, example: Example) -> Iterator[str]:
@@ -84,10 +77,10 @@ def _marked(plan: Plan, example: Example) -> Iterator[str]:
         yield form.format(f"<fill*{count}>") if text is None else form.format(text) * count
 
 
-def _memory(plan: Plan, job: Job, longest: int, args: TrainSettings) -> Iterator[str]:
-    rows = min(args.train_batch_size, len(plan.training))
-    scored = rows * max(sum(map(plan.batcher.target_length, row)) for row in plan.training)
-    yield f"Estimated peak GPU memory in GiB, for {rows} rows of {longest:,} tokens with {scored:,} scored:"
+def _memory(plan: Plan, job: Job, args: TrainSettings) -> Iterator[str]:
+    row, batch = longest_row(plan), longest_row(plan, min(args.train_batch_size, len(plan.training)))
+    yield f"Estimated least GPU memory in GiB, for rows of {row.length:,} tokens with {row.scored:,} scored."
+    yield f"DeepSpeed runs {batch.rows} at once; without it a batch runs in parts as large as fit."
     yield ""
     yield f"{'':18}{'weights':>9}{'optimiser':>11}{'activations':>13}{'total':>8}"
     count = args.world_size if args.world_size > 1 else _USUAL_GPUS
@@ -95,7 +88,7 @@ def _memory(plan: Plan, job: Job, longest: int, args: TrainSettings) -> Iterator
     if not job.quantised_bits:
         layouts[f"ZeRO-3 on {count}"] = count, 3
     for name, layout in layouts.items():
-        parts = [part / GIB for part in job.estimate(BatchShape(rows, longest, scored), *layout)]
+        parts = [part / GIB for part in job.estimate(batch if layout[1] else row, *layout)]
         yield f"{name:18}{parts[0]:9.1f}{parts[1]:11.1f}{parts[2]:13.1f}{sum(parts):8.1f}"
     yield ""
     yield "CUDA and its allocator need room besides: allow a tenth more, and 1 GiB."

@@ -1,12 +1,20 @@
 """An estimate of the GPU memory that training allocates at its peak, from the tensors that it keeps."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import nn
+
+if TYPE_CHECKING:
+    from slotwise.train.plan import Plan
+    from slotwise.train.settings import ModelSettings, TrainSettings
 
 GIB = 2**30
 _ZERO_BUFFERS = 2 * GIB  # DeepSpeed's default buckets, and as much again for ZeRO-3's gathered weights
+_CPU_ACTIVATIONS = GIB * 0.6  # a CPU gains nothing from larger parts
+_SHARE_OF_FREE = 0.8  # of a GPU's memory; the allocator loses some to fragments
+_MOST_GPU_TOKENS = 16384
 
 
 class BatchShape(NamedTuple):
@@ -31,6 +39,17 @@ class Job:
     state_bytes: int = 8  # of the optimiser, for each trained weight
     checkpointing: bool = True
     dropout: bool = False
+
+    @classmethod
+    def of(cls, network: Any, source: "ModelSettings", args: "TrainSettings", halved: bool) -> "Job":
+        return cls(
+            network=network,
+            bytes_per_value=2 if halved else 4,
+            quantised_bits=4 if source.load_in_4bit else 8 if source.load_in_8bit else None,
+            state_bytes=2 if "8bit" in args.optim else 8,
+            checkpointing=args.asked_checkpointing is not False,
+            dropout=bool(source.use_peft and source.lora_dropout),
+        )
 
     def estimate(self, batch: BatchShape, processes: int = 1, zero_stage: int = 0) -> Estimate:
         weights = list(self.network.parameters())
@@ -70,3 +89,32 @@ class Job:
             return masks + tokens * layers * layer + logits
         # One layer is recomputed at a time, when the logits are gone. Its gradients add about half.
         return masks + tokens * layers * size * hidden + max(logits, 1.5 * tokens * layer)
+
+
+def longest_row(plan: "Plan", rows: int = 1) -> BatchShape:
+    length = max(map(plan.batcher.length, plan.training))
+    return BatchShape(
+        rows, length, rows * max(sum(map(plan.batcher.target_length, row)) for row in plan.training)
+    )
+
+
+def fit_memory(network: Any, plan: "Plan", source: "ModelSettings", args: "TrainSettings") -> None:
+    """Settle `batch_tokens` and checkpointing, where the user has not. Neither changes the update.
+
+    Checkpointing costs a third more time, so it is used only if the longest row would not fit without it.
+    """
+    if args.zero_stage is not None:
+        return
+    job = Job.of(network, source, args, halved=args.bf16 or args.fp16)
+    row = longest_row(plan)
+    costs = {on: replace(job, checkpointing=on).estimate(row, args.world_size) for on in (False, True)}
+    room = _CPU_ACTIVATIONS
+    if args.device.type == "cuda":
+        torch.cuda.empty_cache()
+        room = _SHARE_OF_FREE * (torch.cuda.mem_get_info(args.device)[0] - costs[False].optimiser)
+    checkpointing = args.asked_checkpointing
+    if checkpointing is None:
+        checkpointing = args.device.type != "cpu" and costs[False].activations > room
+    args.set_checkpointing(checkpointing)
+    fitting = max(1, int(row.length * room / costs[checkpointing].activations))
+    args.batch_tokens = args.batch_tokens or (fitting if args.use_cpu else min(fitting, _MOST_GPU_TOKENS))

@@ -15,6 +15,7 @@ from slotwise.models.model import Model
 
 UNSCORED = -100
 LOWEST_RATE = 0.001
+VOCABULARY_CHUNK = 32768  # TRL's head takes this much at a time, so it saves nothing on a smaller one
 
 Ids = NDArray[np.int64]
 
@@ -67,18 +68,35 @@ class Objective:
         return 1 / counts[0]
 
     def loss(
-        self, model: Model, batch: Batch, counts: Tensor | None = None, wrapped: nn.Module | None = None
+        self,
+        model: Model,
+        batch: Batch,
+        counts: Tensor | None = None,
+        wrapped: nn.Module | None = None,
+        fused_head: bool = False,
     ) -> Tensor:
         """This batch's share of a loss whose denominators are `counts`; by default they are its own."""
         counts = (self.counts(batch) if counts is None else counts).clamp(min=1)
-        rows, columns = (batch.labels != UNSCORED).nonzero().T
-        visible = visibility(model.card.attention, batch.real, batch.audience)
-        logits = model.forward(batch.tokens, batch.positions, visible, (rows, columns), wrapped=wrapped)
-        log_probabilities = logits.float().log_softmax(1)
-        errors = F.nll_loss(log_probabilities, batch.labels[rows, columns], reduction="none")
-        if batch.smoothing is not None:
-            errors = errors.lerp(-log_probabilities.mean(1), batch.smoothing[rows, columns])
-        return (errors * self.weights(batch, counts).expand_as(batch.labels)[rows, columns]).sum()
+        scored = rows, columns = (batch.labels != UNSCORED).nonzero().unbind(1)
+        visible, labels = visibility(model.card.attention, batch.real, batch.audience), batch.labels[scored]
+        fused_head = fused_head and batch.smoothing is None and len(labels) > 0
+        inputs = batch.tokens, batch.positions, visible, (rows, columns)
+        output = model.forward(*inputs, wrapped=wrapped, head=not fused_head)
+        if fused_head:
+            errors = _errors_without_logits(output, model.network.get_output_embeddings(), labels)
+        else:
+            log_probabilities = output.float().log_softmax(1)
+            errors = F.nll_loss(log_probabilities, labels, reduction="none")
+            if batch.smoothing is not None:
+                errors = errors.lerp(-log_probabilities.mean(1), batch.smoothing[scored])
+        return (errors * self.weights(batch, counts).expand_as(batch.labels)[scored]).sum()
+
+
+def _errors_without_logits(hidden: Tensor, head: nn.Linear, labels: Tensor) -> Tensor:
+    from trl.kernels import ChunkedLogProbFunction  # not at the top: the GPU benchmark runs without TRL
+
+    untempered, nothing_else = (1.0, VOCABULARY_CHUNK, None, 1.0), ()
+    return -ChunkedLogProbFunction.apply(hidden, head.weight, head.bias, labels, *untempered, nothing_else)[0]
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ _NOT_SUPPORTED = (names_of(SFTConfig) - names_of(TrainingArguments) - _TAKEN_FRO
     "push_to_hub",
     "use_liger_kernel",
 }
+# transformers 5.23 renamed this setting.
+_CHECKPOINTING = min(names_of(SFTConfig) & {"activation_checkpointing", "gradient_checkpointing"})
 
 
 def _refuse_unsupported(settings: object) -> None:
@@ -108,6 +110,10 @@ class TrainSettings(SFTConfig):
         False, "check the settings and data, show a record, and estimate steps and memory"
     )
     packing: bool = setting(False, "lay records end to end in rows of max_length; none sees another")
+    batch_tokens: int | None = setting(
+        None, "a batch runs in parts of at most this many tokens, for the same update; by default what fits"
+    )
+    fast_paths: bool = setting(True, "fused kernels; off, the stock modules run as they are")
     records_per_row: int = setting(16, "under steps attention, the most records of a prompt that share a row")
     eval_samples: int = setting(0, "validation records whose target the model writes at each evaluation")
     use_muon: bool = setting(False, "optimise the blocks' matrices with Muon, which suits small models")
@@ -123,7 +129,7 @@ class TrainSettings(SFTConfig):
     def __post_init__(self) -> None:
         _refuse_unsupported(self)
         require_at_least(1, self, "per_device_train_batch_size", "gradient_accumulation_steps", "max_length")
-        require_at_least(1, self, "per_device_eval_batch_size", "records_per_row")
+        require_at_least(1, self, "per_device_eval_batch_size", "records_per_row", "batch_tokens")
         require_at_least(0, self, "learning_rate", "seed", "eval_samples")
         if self.completion_only_loss is False:
             raise InputError("completion_only_loss cannot be turned off: a prompt is never scored")
@@ -136,23 +142,15 @@ class TrainSettings(SFTConfig):
             raise InputError(f"cart_p must lie between 0 and 1, not {self.cart_p}")
         if self.slot_sizes and min(self.slot_sizes) < 1:
             raise InputError(f"slot_sizes must be positive, not {self.slot_sizes}")
-        # transformers 5.23 renamed this setting.
-        name = (
-            "activation_checkpointing"
-            if hasattr(self, "activation_checkpointing")
-            else "gradient_checkpointing"
-        )
-        # What a GPU would use, for a dry run on a machine that has none.
-        self.on_gpu = {
-            "bf16": self.bf16 is not False or self.fp16,
-            "checkpointing": False not in (getattr(self, name), self.gradient_checkpointing),
-        }
+        asked = {getattr(self, _CHECKPOINTING), self.gradient_checkpointing} - {None}
+        self.asked_checkpointing = all(asked) if asked else None
+        self.halved_on_gpu = self.bf16 is not False or self.fp16  # for a dry run on a machine that has none
         if not torch.cuda.is_available():  # accelerate imports DeepSpeed, which would warn that it found none
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
         if self.use_cpu or not torch.cuda.is_available():  # TRL's defaults assume a GPU
             self.use_cpu = True
             self.bf16 = bool(self.bf16)
-            setattr(self, name, bool(getattr(self, name) or self.gradient_checkpointing))
+            self.set_checkpointing(bool(self.asked_checkpointing))
         self.model_init_kwargs, shape = None, self.model_init_kwargs  # transformers would accept JSON only
         self.remove_unused_columns, self.average_tokens_across_devices = False, True
         self.dataset_kwargs = {"skip_prepare_dataset": True}  # the renderer decides every token
@@ -163,6 +161,10 @@ class TrainSettings(SFTConfig):
             zero["stage3_gather_16bit_weights_on_model_save"] = True
         # Otherwise transformers would use DataParallel, which cannot divide our batches.
         self._n_gpu = min(1, self.n_gpu)
+
+    def set_checkpointing(self, on: bool) -> None:
+        self.gradient_checkpointing = None
+        setattr(self, _CHECKPOINTING, on)
 
     @property
     def rows_per_step(self) -> int:
@@ -178,6 +180,8 @@ def check_together(source: ModelSettings, args: TrainSettings) -> None:
     """Refuse what DeepSpeed would fail on late, or silently do otherwise."""
     if args.zero_stage is None:
         return
+    if args.batch_tokens:
+        raise InputError("DeepSpeed counts every part as a batch; use gradient_accumulation_steps")
     if args.use_muon:
         raise InputError("use_muon needs whole matrices, which DeepSpeed divides; use DDP")
     if args.zero_stage == 3 and (source.load_in_4bit or source.load_in_8bit):

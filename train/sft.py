@@ -16,6 +16,7 @@ from slotwise.settings import parse
 from slotwise.train import run_folder
 from slotwise.train.causal import CausalTrainer
 from slotwise.train.dry_run import describe
+from slotwise.train.memory import fit_memory
 from slotwise.train.plan import Plan, make_plan
 from slotwise.train.settings import DataSettings, ModelSettings, TrainSettings, check_together
 from slotwise.train.trainer import ObjectiveTrainer
@@ -68,6 +69,9 @@ def prepare(data: DataSettings, source: ModelSettings, args: TrainSettings) -> O
 def new_trainer(plan: Plan, source: ModelSettings, args: TrainSettings) -> ObjectiveTrainer:
     set_seed(args.seed)
     model = _load_for_training(plan.checkpoint, source, args)
+    if args.fast_paths and args.zero_stage is None:
+        model.speed_up()
+    fit_memory(model.network, plan, source, args)
     # TRL's loss reads the head's own weights, so it would not train an adapter on them.
     ours = model.family.diffusion or isinstance(model.network.get_output_embeddings(), BaseTunerLayer)
     if ours and args.loss_type != "nll":

@@ -1,5 +1,6 @@
 """transformers' Trainer, with our batches, loss and saved files."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,10 +14,11 @@ from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput
 
 from slotwise.models.adapters import check_saved
+from slotwise.models.kernels import FUSED_TYPES
 from slotwise.models.model import Model
-from slotwise.train.batching import Row
+from slotwise.train.batching import Row, split
 from slotwise.train.muon import Muon
-from slotwise.train.objectives import Batch
+from slotwise.train.objectives import VOCABULARY_CHUNK, Batch
 from slotwise.train.plan import Plan
 from slotwise.train.rows import RowOrder
 from slotwise.train.samples import write_samples
@@ -39,6 +41,16 @@ class ObjectiveTrainer(Trainer):
         datasets = {"train_dataset": training, "eval_dataset": validation or None}
         super().__init__(model.network, args, data_collator=list, **datasets | options)
         self.train_dataset, self.eval_dataset = training, validation or None
+        self.batch_tokens = args.batch_tokens or sys.maxsize
+        head, config = model.network.get_output_embeddings(), model.network.config
+        self.fused_head = (
+            args.fast_paths
+            and not args.use_cpu  # there, recomputing the logits costs more than holding them
+            and args.zero_stage is None
+            and isinstance(head, nn.Linear)
+            and config.model_type in FUSED_TYPES
+            and config.vocab_size > VOCABULARY_CHUNK
+        )
         self.model_accepts_loss_kwargs = True  # the loss is already a share of the whole step's
         self.order = RowOrder(
             args.train_sampling_strategy,
@@ -79,10 +91,19 @@ class ObjectiveTrainer(Trainer):
         counts = torch.stack([self.objective.counts(batch) for batch in batches]).sum(0)
         return self.accelerator.reduce(counts.to(self.args.device), "sum")
 
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Tensor) -> Tensor:
+        """The denominators are the whole step's, so a batch can go through the model in parts."""
+        *first, last = (part._asdict() for part in split(Batch(**inputs), self.batch_tokens))
+        loss = 0
+        for part in first:
+            with self.accelerator.no_sync(model):
+                loss += super().training_step(model, part, num_items_in_batch)
+        return loss + super().training_step(model, last, num_items_in_batch)
+
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Tensor, **_: Any
     ) -> Tensor:
-        share = self.objective.loss(self.tuned, Batch(**inputs), num_items_in_batch, wrapped=model)
+        share = self.objective.loss(self.tuned, Batch(**inputs), num_items_in_batch, model, self.fused_head)
         return share * self.args.world_size  # gradients are averaged over processes
 
     @torch.no_grad()
@@ -96,7 +117,7 @@ class ObjectiveTrainer(Trainer):
         share = torch.zeros((), device=self.args.device)
         for rows in own:
             batch = Batch(**self._prepare_inputs(self.batcher(rows, epoch=0)._asdict()))
-            share += self.objective.loss(self.tuned, batch, counts)
+            share += self.objective.loss(self.tuned, batch, counts, fused_head=self.fused_head)
             self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         metrics = {"loss": self.accelerator.reduce(share, "sum").item()}
         if self.args.eval_samples:

@@ -38,17 +38,21 @@ def load(
     device: str | torch.device | None = None,
     max_length: int | None = None,
     load_in_4bit: bool = False,
+    fast_paths: bool = True,
 ) -> Model:
     """Load a checkpoint from a folder or the hub, with a LoRA adapter if one is named.
 
     An adapter may stand in the checkpoint's place, and then brings the base that it was trained on.
     The defaults are bfloat16 on a GPU if there is one, otherwise float32 on the CPU. The device "auto"
-    spreads the layers over all GPUs. `max_length` replaces the checkpoint's context length.
+    spreads the layers over all GPUs. `max_length` replaces the checkpoint's context length. Without
+    `fast_paths`, the network runs on transformers' and PEFT's own forwards.
     """
     quantisation = _four_bits(choose_dtype(dtype, _device(device))) if load_in_4bit else None
-    return load_tuned(
-        *open_tuned(model_name_or_path, adapter, revision, max_length), dtype, device, quantisation
-    )
+    checkpoint, folder = open_tuned(model_name_or_path, adapter, revision, max_length)
+    model = load_tuned(checkpoint, folder, dtype, device, quantisation)
+    if fast_paths:
+        model.speed_up(graphs=True)
+    return model
 
 
 def open_tuned(

@@ -12,7 +12,9 @@ from slotwise.errors import InputError
 from slotwise.models.attention import Cache, additive_mask, visibility
 from slotwise.models.card import Card
 from slotwise.models.families import FAMILIES, Family
-from slotwise.models.partitioned import gathered
+from slotwise.models.graphs import Graphs
+from slotwise.models.kernels import FUSED_TYPES, fuse
+from slotwise.models.partitioned import gathered, partitioned
 from slotwise.models.renderer import Renderer
 
 _SIGNATURE = 8
@@ -27,6 +29,7 @@ class Model:
     eos_id: int
     stop_ids: frozenset[int]
     context: int
+    graphs: Graphs | None = None
 
     def __post_init__(self) -> None:
         self.network.get_decoder().register_forward_hook(_keep_scored, with_kwargs=True)
@@ -79,12 +82,14 @@ class Model:
         cache: Cache | None = None,
         wrapped: nn.Module | None = None,
         successors: bool = False,
+        head: bool = True,
     ) -> Tensor:
         """The logits, [k, vocab], that predict the `scored` places. No other place reaches the head.
 
         tokens, positions: [b, n]. visible: [b, n or 1, n], who may see whom. scored: rows [k] and
         columns [k]. `wrapped` is the network inside DDP or DeepSpeed, whose own forward must run.
-        With `successors`, the logits predict the place after each scored one.
+        With `successors`, the logits predict the place after each scored one. Without `head`, the
+        result is what the head would be given, [k, hidden size].
         """
         rows, columns = scored
         if self.family.shifted and not successors:
@@ -92,15 +97,41 @@ class Model:
             before = (columns - 1).clamp(min=0)
             sees = visible.expand(-1, tokens.shape[1], -1)
             columns = torch.where(sees[rows, columns, before], before, columns)
+        mask = additive_mask(visible, cache, self.dtype)
+        graphs = self.graphs if torch.is_inference_mode_enabled() else None
+        if (
+            graphs is not None
+            and cache
+            and (states := graphs.replay(tokens, positions, mask, cache)) is not None
+        ):
+            cache.hidden = states[rows, columns]
+            return self.network.get_output_embeddings()(cache.hidden)
+        hidden: list[Tensor] = []
         output = (self.network if wrapped is None else wrapped)(
             input_ids=tokens,
             position_ids=positions,
-            attention_mask=additive_mask(visible, cache, self.dtype),
+            attention_mask=mask,
             use_cache=False,
             shared_cache=cache,
             scored=(rows, columns),
+            instead_of_head=None if head else hidden.append,
         )
-        return output.logits[0]
+        return output.logits[0] if head else hidden[0]
+
+    def speed_up(self, graphs: bool = False) -> None:
+        """Turn on the fast paths, once any adapter is attached. ZeRO-3's divided weights get none."""
+        if partitioned(self.network.parameters()):
+            return
+        fuse(self.network)
+        weights = {(weight.device, type(weight)) for weight in self.network.parameters()}
+        config = self.network.config
+        # Some other kinds of RoPE read the positions on the host, which a graph cannot.
+        static = config.model_type in FUSED_TYPES and config.rope_parameters["rope_type"] in (
+            "default",
+            "llama3",
+        )
+        if graphs and static and self.device.type == "cuda" and weights == {(self.device, nn.Parameter)}:
+            self.graphs = Graphs(self.network.get_decoder())
 
     @torch.no_grad()
     def logits(self, input_ids: Any, attention_mask: Any = None, position_ids: Any = None) -> Tensor:
@@ -124,3 +155,6 @@ def _keep_scored(_decoder: nn.Module, _args: tuple, kwargs: dict[str, Any], outp
         output.last_hidden_state = hidden[tuple(index.to(hidden.device) for index in kwargs["scored"])][None]
         if cache := kwargs.get("shared_cache"):
             cache.hidden = output.last_hidden_state[0]
+        if take := kwargs.get("instead_of_head"):
+            take(output.last_hidden_state[0])
+            output.last_hidden_state = output.last_hidden_state[:, :0]

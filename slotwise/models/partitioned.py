@@ -13,13 +13,13 @@ if TYPE_CHECKING:
     from slotwise.models.model import Model
 
 
-def _partitioned(weights: Iterable[Tensor]) -> list[Tensor]:
+def partitioned(weights: Iterable[Tensor]) -> list[Tensor]:
     return [weight for weight in weights if hasattr(weight, "ds_id")]
 
 
 def gathered(weights: Iterable[Tensor], write: bool = False) -> AbstractContextManager[Any]:
     """These weights, whole. Every process must ask; with `write`, the first one's changes are kept."""
-    if not (own := _partitioned(weights)):
+    if not (own := partitioned(weights)):
         return nullcontext()
     from deepspeed import zero
 
@@ -29,7 +29,7 @@ def gathered(weights: Iterable[Tensor], write: bool = False) -> AbstractContextM
 @contextmanager
 def in_step(model: "Model") -> Iterator[None]:
     """Let processes make unequal numbers of passes. Each needs them all, so the idle ones join in."""
-    if not _partitioned(model.network.parameters()):
+    if not partitioned(model.network.parameters()):
         yield
         return
 
