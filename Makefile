@@ -1,7 +1,8 @@
 PYTHON ?= python3
+DATA ?= ../shared/data
 BIN := .venv/bin
 
-.PHONY: demo test setup
+.PHONY: demo test bench setup
 
 demo: setup
 	$(BIN)/slotwise run game24/demo
@@ -16,6 +17,10 @@ test: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p slotwise
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# make bench DLLM_PYTHON=... REFUSION_PYTHON=... DATA=...; docs/performance.md says what these are.
+bench: setup
+	$(BIN)/python benchmarks/bench.py --dllm_python '$(DLLM_PYTHON)' --refusion_python '$(REFUSION_PYTHON)' --data '$(DATA)'
 
 setup: .venv/.installed
 
