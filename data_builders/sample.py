@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from slotwise.data_builders.selection import BuilderSettings, describe, select
 from slotwise.data_builders.teachers import TEMPERATURE, Attempt, LocalTeacher, ServerTeacher
-from slotwise.errors import InputError, require_at_least, run_command
+from slotwise.errors import InputError, require_at_least, require_at_most, run_command
 from slotwise.files import Row, digest, write_rows
 from slotwise.grade import grade_all
 from slotwise.journal import Journal, journal_for
@@ -32,6 +32,7 @@ class SampleSettings(BuilderSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(1, self, "samples")
+        require_at_most(1000, self, "samples")
         if self.output.suffix.lower() != ".jsonl":
             raise InputError(f"{self.output}: the output must be a .jsonl file")
 

@@ -91,4 +91,5 @@ class LocalTeacher:
 
     @cached_property
     def _models(self) -> "tuple[Model, Evaluator | None]":
+        self.shared.check(self.method)
         return self.shared.load_model(), self.shared.load_evaluator()

@@ -20,7 +20,7 @@ from slotwise.data_builders.records import (
 )
 from slotwise.data_builders.selection import BuilderSettings, Seen, describe, select
 from slotwise.errors import InputError, run_command
-from slotwise.files import Row, write_rows
+from slotwise.files import Row, claiming, write_rows
 from slotwise.models.card import Unit
 from slotwise.settings import parse, required, setting
 from slotwise.tasks import Problem, Task
@@ -120,7 +120,7 @@ def main(argv: list[str]) -> None:
         if not counts:
             raise InputError(f"no records to write; problems left out: {describe(left_out)}")
 
-    with ExitStack() as stack:
+    with claiming(settings.output), ExitStack() as stack:
         source = stack.enter_context(closing(Chains(settings.chains))) if settings.chains else task
         write_rows(settings.output, rows(source, stack.enter_context(closing(Seen()))))
     records, used = counts["records"], counts["problems"]

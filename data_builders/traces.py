@@ -23,6 +23,7 @@ from slotwise.inference.settings import LoadSettings
 from slotwise.inference.solver import Failure, Solver
 from slotwise.inference.trace_rows import Source, Trace, traces_of
 from slotwise.journal import journal_for
+from slotwise.models.loading import names_to_load
 from slotwise.models.model import Model
 from slotwise.settings import parse, required, setting
 from slotwise.tasks import Problem
@@ -55,14 +56,14 @@ class TraceSearch(MCTS):
 
 def read_settings(argv: list[str]) -> list[Any]:
     settings, loading, method = parse("traces", [TracesSettings, LoadSettings, TraceSearch], argv)
-    loading.require_model()
+    names_to_load(loading.model_name_or_path, loading.adapter)
     return [settings, loading, method]
 
 
 def _build(settings: TracesSettings, loading: LoadSettings, method: MCTS, crew: Crew) -> None:
     task = settings.open_task()
     task.check_grader()
-    method.check_files()
+    loading.check(method)
     decisive = {"task": task.name, "task_kwargs": settings.task_kwargs} | asdict(method)
     decisive |= {name: getattr(loading, name) for name in ("model_name_or_path", "adapter", "model_revision")}
     left_out: Counter[str] = Counter()
@@ -70,7 +71,7 @@ def _build(settings: TracesSettings, loading: LoadSettings, method: MCTS, crew: 
 
     with journal_for(settings.output, decisive) as journal:
         solver = crew.solver(settings, loading)
-        method.check(model := solver.model)
+        method.check_weights(model := solver.model)
         trained = () if settings.keep_trained_problems else model.card.trained_problems
         problems = select(settings, task, left_out, trained)
         keys, weights = [], digest(str(model.signature))  # a model may be retrained in place

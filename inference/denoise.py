@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from random import Random
 from typing import Literal
 
-from slotwise.errors import InputError, require_at_least, require_choice, require_probability
+from slotwise.errors import InputError, require_at_least, require_at_most, require_choice, require_probability
 from slotwise.inference.block_cache import BlockCache, CacheKind
 from slotwise.inference.canvas import Canvas, Written
 from slotwise.inference.decisions import Decision
 from slotwise.inference.method import SamplingMethod
 from slotwise.inference.queries import Prediction, Query, Sampling
 from slotwise.inference.scheduler import Program
-from slotwise.models.model import Model
+from slotwise.models.card import Card
 from slotwise.settings import setting
 
 Order = Literal["confidence", "margin", "entropy", "left_to_right", "random", "origin"]
@@ -47,6 +47,7 @@ class Denoise(SamplingMethod):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(1, self, "steps", "block_length", "slot_size")
+        require_at_most(100_000, self, "steps")
         require_at_least(0, self, "order_temperature", "guidance")
         require_probability(self, "threshold")
         require_choice(self, "order", Order)
@@ -60,8 +61,8 @@ class Denoise(SamplingMethod):
         if self.order_temperature and self.order not in _RANKED:
             raise InputError(f"order_temperature needs an order that ranks: {', '.join(_RANKED)}")
 
-    def check(self, model: Model) -> None:
-        super().check(model)
+    def check(self, card: Card) -> None:
+        super().check(card)
         needs_full_attention = {
             "steps": self.steps,
             "threshold": self.threshold is not None,
@@ -70,12 +71,12 @@ class Denoise(SamplingMethod):
             "guidance": self.guidance,
             "cache": self.cache,
         }
-        if model.card.attention == "slots" and (used := [n for n, on in needs_full_attention.items() if on]):
+        if card.attention == "slots" and (used := [n for n, on in needs_full_attention.items() if on]):
             raise InputError(
                 f"under slots attention {self.name} writes one token a pass from an exact cache; "
                 f"drop {used[0]}, or use the method infill"
             )
-        if model.card.attention == "steps" and self.cache:
+        if card.attention == "steps" and self.cache:
             raise InputError("under steps attention the prefix is cached exactly; drop cache")
 
     def fill(self, canvas: Canvas, rng: Random) -> Program[list[Decision]]:

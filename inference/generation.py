@@ -79,7 +79,7 @@ def stream(
 
 def check_fit(model: Model, method: Method, task: Task, evaluator: Evaluator | None) -> None:
     """Refuse what would fail on every problem."""
-    method.check(model)
+    method.check_weights(model)
     if isinstance(method, Think):
         if evaluator is None:
             raise InputError("think needs an evaluator: a language model that picks among the proposals")

@@ -52,7 +52,7 @@ class HarnessModel(LM):
         self._given = set(given)
         settings, self._shared, self._method = parse_with_method("lm_eval", HarnessSettings, as_flags(given))
         self._task = load_task(settings.task)
-        self._method.check_files()
+        self._shared.check(self._method)
         self._model, self._evaluator = self._shared.load_model(), self._shared.load_evaluator()
         self._chains = isinstance(self._method, Think) or self._model.card.unit == "thought"
 

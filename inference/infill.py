@@ -13,7 +13,7 @@ from slotwise.inference.decisions import Decision
 from slotwise.inference.method import SamplingMethod
 from slotwise.inference.queries import Prefix, joined
 from slotwise.inference.scheduler import Program, together
-from slotwise.models.model import Model
+from slotwise.models.card import Card
 from slotwise.settings import setting
 
 Cells = list[tuple[int, int]]  # places and their tokens
@@ -35,9 +35,9 @@ class Infill(SamplingMethod):
         require_at_least(1, self, "slot_size", "slots_per_block")
         require_probability(self, "slot_threshold", "token_threshold")
 
-    def check(self, model: Model) -> None:
-        super().check(model)
-        if model.card.attention != "slots":
+    def check(self, card: Card) -> None:
+        super().check(card)
+        if card.attention != "slots":
             raise InputError("infill needs a model with slots attention, such as ReFusion; use denoise")
 
     def fill(self, canvas: Canvas, rng: Random) -> Program[list[Decision]]:

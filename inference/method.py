@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any, ClassVar, NamedTuple
 
-from slotwise.errors import InputError, require_at_least, require_probability
+from slotwise.errors import InputError, require_at_least, require_at_most, require_probability
 from slotwise.inference.canvas import Canvas
 from slotwise.inference.decisions import Decision, Piece, Planning
 from slotwise.inference.evaluators.base import Evaluator
 from slotwise.inference.queries import Sampling
 from slotwise.inference.scheduler import Program
 from slotwise.inference.tree import Candidate, Tally
+from slotwise.models.card import Card
+from slotwise.models.families import FAMILIES
 from slotwise.models.model import Model
 from slotwise.models.renderer import SEPARATOR, Tokens
 from slotwise.settings import setting
@@ -70,19 +72,23 @@ class Method(ABC):
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "max_new_tokens", "max_thoughts")
+        require_at_most(10_000, self, "max_thoughts")
 
     def check_files(self) -> None:  # noqa: B027
         """Refuse unusable files of the method's own, before any model is loaded."""
 
-    def check(self, model: Model) -> None:
-        """Refuse models that this method cannot use."""
-        if self.needs_diffusion and not model.family.diffusion:
+    def check(self, card: Card) -> None:
+        """Refuse a kind of model that this method cannot use, before its weights are loaded."""
+        if self.needs_diffusion and not FAMILIES[card.family].diffusion:
             raise InputError(
                 f"{self.name} needs a diffusion model; run this one with the method autoregressive, "
                 "or tune it with `--family dream`"
             )
-        if model.card.unit in ("verdict", "choice"):
+        if card.unit in ("verdict", "choice"):
             raise InputError("this model was trained as an evaluator, not to write thoughts or answers")
+
+    def check_weights(self, model: Model) -> None:
+        self.check(model.card)
 
     def trained_problems(self) -> list[str]:
         """The ids of problems that the method itself has learnt from."""

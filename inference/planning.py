@@ -9,7 +9,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from slotwise.errors import InputError, require_at_least, require_choice, require_probability
+from slotwise.errors import InputError, require_at_least, require_at_most, require_choice, require_probability
 from slotwise.inference.canvas import Canvas
 from slotwise.inference.decisions import Decision
 from slotwise.inference.mcts import Option, TerminalValue, TreeSearch, most_visited, priors
@@ -18,6 +18,7 @@ from slotwise.inference.prior import SlotPrior
 from slotwise.inference.scheduler import Program
 from slotwise.inference.slots import Block
 from slotwise.inference.views import ViewedBlock
+from slotwise.models.card import Card
 from slotwise.models.model import Model
 from slotwise.settings import setting
 
@@ -147,11 +148,16 @@ class GuidedMethod(SlotMethod):
         if self.network and (fitted := self.network.card.slot_size) != self.slot_size:
             raise InputError(f"the prior was fitted for slot_size {fitted}, not {self.slot_size}")
 
-    def check(self, model: Model) -> None:
-        super().check(model)
+    def check(self, card: Card) -> None:
+        super().check(card)
         self.check_files()
         if self.network:
-            self.network.check(model)
+            self.network.check(card)
+
+    def check_weights(self, model: Model) -> None:
+        super().check_weights(model)
+        if self.network:
+            self.network.check_weights(model)
 
     def new_block(self, *block: Any) -> Block:
         if self.network is None:
@@ -199,6 +205,7 @@ class MCTS(GuidedMethod):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(1, self, "simulations")
+        require_at_most(100_000, self, "simulations")
         require_at_least(0, self, "exploration")
         require_probability(self, "reward_weight", "unvisited_value", "search_below")
         require_choice(self, "terminal_value", TerminalValue)

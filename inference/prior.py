@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from slotwise.errors import InputError
-from slotwise.files import read_json, replacing, write_json
+from slotwise.files import read_json, replacing, write_json, writing_weights
 from slotwise.inference.views import HIDDEN_STATES, STATISTICS, Features
+from slotwise.models.card import Card
 from slotwise.models.model import Model
 
 CARD_NAME, WEIGHTS_NAME = "prior.json", "prior.safetensors"
@@ -64,20 +65,18 @@ class SlotPrior(nn.Module):
         inputs, rewards = (torch.from_numpy(array)[None] for array in features)
         return self(inputs, rewards)[0].exp().tolist()
 
-    def check(self, model: Model) -> None:
-        card = self.card
-        for name, own, given in (
-            ("family", card.family, model.card.family),
-            ("attention", card.attention, model.card.attention),
-        ):
-            if own != given:
-                raise InputError(f"the prior was fitted for {name} {own}, not {given}")
-        if not model.has_signature(card.signature):
+    def check(self, given: Card) -> None:
+        for name in ("family", "attention"):
+            if (own := getattr(self.card, name)) != getattr(given, name):
+                raise InputError(f"the prior was fitted for {name} {own}, not {getattr(given, name)}")
+
+    def check_weights(self, model: Model) -> None:
+        if not model.has_signature((card := self.card).signature):
             adapter = f"the adapter {card.adapter}" if card.adapter else "no adapter"
             raise InputError(f"the prior was fitted to other weights: {card.base_model} with {adapter}")
 
     def save(self, folder: Path) -> None:
-        with replacing(folder / WEIGHTS_NAME) as partial:
+        with writing_weights(folder), replacing(folder / WEIGHTS_NAME) as partial:
             save_file(self.state_dict(), partial)
         write_json(folder / CARD_NAME, {"format_version": FORMAT_VERSION, **asdict(self.card)})
 

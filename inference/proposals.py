@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from slotwise.errors import InputError, require_at_least, run_command
+from slotwise.errors import InputError, require_at_least, require_at_most, run_command
 from slotwise.files import Row, digest
 from slotwise.grade import grade_all
 from slotwise.inference.crew import Crew
@@ -40,6 +40,7 @@ class ProposalsSettings(EvalSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(1, self, "samples")
+        require_at_most(1000, self, "samples")
 
 
 def read_settings(argv: list[str]) -> list[Any]:

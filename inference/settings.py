@@ -7,7 +7,7 @@ from typing import Any
 from transformers.utils import logging
 
 from slotwise.chat import URL_HELP, RequestSettings, check_url
-from slotwise.errors import InputError, choose, require_at_least
+from slotwise.errors import InputError, choose, require_at_least, require_extra
 from slotwise.inference.autoregressive import Autoregressive
 from slotwise.inference.denoise import Denoise
 from slotwise.inference.evaluators.base import Evaluator
@@ -19,7 +19,7 @@ from slotwise.inference.infill import Infill
 from slotwise.inference.method import Method
 from slotwise.inference.planning import MCTS, Confidence, Prior, RandomOrder, Sequential
 from slotwise.inference.think import Think
-from slotwise.models.loading import load
+from slotwise.models.loading import DTYPES, card_of, load, names_to_load, open_tuned
 from slotwise.models.model import Model
 from slotwise.settings import LOGISTICS, expand_config, names_of, parse, peek, setting
 from slotwise.tasks import Problem
@@ -48,22 +48,29 @@ class LoadSettings:
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "max_length", "batch_size", "batch_tokens")
+        if self.dtype not in (None, "auto"):
+            choose("dtype", str(self.dtype), DTYPES)
 
-    def require_model(self) -> None:
-        if not (self.model_name_or_path or self.adapter):
-            raise InputError("give a model_name_or_path, an adapter, or both")
+    @property
+    def names(self) -> tuple[str, str | None]:
+        return names_to_load(self.model_name_or_path, self.adapter)
+
+    def check(self, *methods: Method) -> None:
+        """Refuse what can be seen to fail without downloading or loading any weights."""
+        for method in methods:
+            method.check_files()
+        card = card_of(*open_tuned(*self.names, self.model_revision, self.max_length, weights=False))
+        for method in methods:
+            method.check(card)
 
     def load_model(self) -> Model:
         logging.disable_progress_bar()
-        name, adapter = (
-            (self.model_name_or_path, self.adapter) if self.model_name_or_path else (self.adapter, None)
-        )
         placement: dict[str, Any] = {
             "dtype": self.dtype,
             "device": self.device,
             "fast_paths": self.fast_paths,
         }
-        return load(str(name), adapter, revision=self.model_revision, max_length=self.max_length, **placement)
+        return load(*self.names, revision=self.model_revision, max_length=self.max_length, **placement)
 
 
 @dataclass(kw_only=True)
@@ -84,9 +91,14 @@ class EvaluatorSettings(RequestSettings):
             check_url(self.evaluator_url)
             if not self.evaluator:
                 raise InputError("evaluator_url needs --evaluator: the model's name on that server")
-        is_local = self.evaluator not in (None, ORACLE, RANDOM) and not self.evaluator_url
-        if (self.evaluator_device or self.evaluator_in_4bit) and not is_local:
+        if (self.evaluator_device or self.evaluator_in_4bit) and not self.evaluator_is_local:
             raise InputError("evaluator_device and evaluator_in_4bit are for an evaluator on this machine")
+        if self.evaluator_in_4bit:
+            require_extra("bitsandbytes", "4-bit weights")
+
+    @property
+    def evaluator_is_local(self) -> bool:
+        return self.evaluator not in (None, ORACLE, RANDOM) and not self.evaluator_url
 
 
 @dataclass(kw_only=True)
@@ -98,11 +110,16 @@ class InferenceSettings(EvaluatorSettings, LoadSettings):
     def __post_init__(self) -> None:
         LoadSettings.__post_init__(self)
         EvaluatorSettings.__post_init__(self)
-        self.require_model()
+        names_to_load(self.model_name_or_path, self.adapter)
         if bool(self.evaluator) != (self.method == Think.name):
             raise InputError(
                 "--method think and --evaluator go together: the evaluator is the language model that picks"
             )
+
+    def check(self, *methods: Method) -> None:
+        super().check(*methods)
+        if self.evaluator_is_local:
+            open_tuned(str(self.evaluator), None, weights=False)
 
     def load_evaluator(self, problems: Iterable[Problem] = ()) -> Evaluator | None:
         """Only the oracle is shown the `problems` with their answers."""

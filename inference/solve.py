@@ -25,7 +25,7 @@ def main(argv: list[str]) -> None:
     settings, shared, method, problem = parse_with_method("solve", SolveSettings, argv, "PROBLEM")
     task = load_task(settings.task)
     task.normalise(problem)  # fail before the weights load
-    method.check_files()
+    shared.check(method)
     model, evaluator = shared.load_model(), shared.load_evaluator()
     task = task if settings.task else get_task(model.card.task)
     templates = None if settings.template is None else [settings.template]

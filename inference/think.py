@@ -2,10 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass, fields
+from functools import partial
 from random import Random
 
-from slotwise.errors import InputError, require_at_least, require_choice, require_probability
+from slotwise.errors import InputError, require_at_least, require_at_most, require_choice, require_probability
 from slotwise.inference.autoregressive import Autoregressive
+from slotwise.inference.beam import Beam, best_first
 from slotwise.inference.canvas import Canvas
 from slotwise.inference.decisions import Decision
 from slotwise.inference.denoise import Denoise, Order
@@ -14,6 +16,7 @@ from slotwise.inference.evaluators.base import Evaluator, Judge, Request
 from slotwise.inference.method import Job, Result
 from slotwise.inference.scheduler import Program, together
 from slotwise.inference.tree import Candidate, Tally
+from slotwise.models.card import Card
 from slotwise.models.model import Model
 from slotwise.models.renderer import Tokens
 from slotwise.settings import setting
@@ -55,6 +58,7 @@ class Think(Denoise):
         super().__post_init__()
         require_at_least(1, self, "proposals", "beam", "orders", "reply_tokens")
         require_at_least(0, self, "max_backups")
+        require_at_most(1000, self, "proposals", "beam", "max_backups")
         require_probability(self, "dead_end_below")
         require_choice(self, "diversity", Diversity)
         in_parallel = self.steps or self.threshold is not None or self.guidance or self.cache
@@ -69,58 +73,43 @@ class Think(Denoise):
     def solve(self, job: Job) -> Program[Result]:
         assert job.evaluator is not None
         tally, judge = Tally(), self.judge_of(job.task, job.evaluator)
-        asking = self.orders, self.reasons, self.reply_tokens
-        request = Request(job.task, job.statement, judge, *asking, job.rng, tally)
-        floor = self.dead_end_below if judge == "state" else 0  # a share of a choice says nothing of a state
+        request = Request(
+            job.task, job.statement, judge, self.orders, self.reasons, self.reply_tokens, job.rng, tally
+        )
+        beam = Beam(self.beam, self.max_backups, partial(self._hopeful, job, judge), tally)
+        judged, dropped = [], []
 
-        def hopeful(chain: Candidate) -> bool:
-            return (chain.score is None or chain.score >= floor) and not self._breaks_goal(job, chain)
-
-        beam, dead_ends, dropped = [Candidate(())], [], []
-        judged: list[list[Candidate]] = []
-        reserve: list[list[Candidate]] = []  # the runners-up of each step, best first
-        while not beam[0].finished:
+        while not beam.ended:
             candidates: list[Candidate] = []
-            if parents := [chain.thoughts for chain in beam if self._can_grow(job, chain)]:
-                candidates, unjudged = yield from self._step(job, request, parents)
+            if parents := [chain.thoughts for chain in beam.chains if self._can_grow(job, chain)]:
+                samples = yield from together([self.propose(job, thoughts) for thoughts in parents])
+                proposed = [chain for own in samples for chain in own]
+                candidates, unjudged = self._sift(job, proposed)
+                tally.count_step(self.proposals * len(parents), proposed)
+                candidates = yield from self._evaluate(job, request, candidates)
                 judged.append(candidates)
                 dropped += unjudged
-            ranked = _best_first([chain for chain in beam if chain.finished] + candidates)
-            ranked.sort(key=hopeful, reverse=True)
-            if not (ranked and hopeful(ranked[0])) and reserve and tally.backups < self.max_backups:
-                tally.backups += 1
-                dead_ends.append((ranked or beam)[0])
-                ranked = reserve.pop()
-            elif not ranked:
-                break
-            beam, runners_up = ranked[: self.beam], list(filter(hopeful, ranked[self.beam :]))
-            reserve += [runners_up] if runners_up else []
-            for chain in beam:
-                chain.status = "kept"
+            beam.select(candidates)
 
-        best = max([beam[0], *dead_ends], key=lambda chain: (chain.finished, hopeful(chain)))
-        best.status = "kept"
+        best = beam.answer()
         return job.chain_result(best.thoughts, best.finished, candidates=judged, dropped=dropped, tally=tally)
 
     def _can_grow(self, job: Job, chain: Candidate) -> bool:
         return not chain.finished and len(chain.thoughts) < (self.max_thoughts or job.task.max_thoughts)
 
-    def _step(self, job: Job, request: Request, parents: list[Thoughts]) -> Program[Sifted]:
-        """The parents' successors: the judged ones, best first, and the dropped ones."""
+    def _hopeful(self, job: Job, judge: Judge, chain: Candidate) -> bool:
+        floor = self.dead_end_below if judge == "state" else 0  # a share of a choice says nothing of a state
+        return (chain.score is None or chain.score >= floor) and not self._breaks_goal(job, chain)
+
+    def _evaluate(self, job: Job, request: Request, candidates: list[Candidate]) -> Program[list[Candidate]]:
+        """The candidates with their scores, best first."""
         assert job.evaluator is not None
-        samples = yield from together([self.propose(job, thoughts) for thoughts in parents])
-        proposed = [chain for own in samples for chain in own]
-        candidates, dropped = self._sift(job, proposed)
         if candidates:
             verdicts = yield from job.evaluator.judge(request, [chain.thoughts for chain in candidates])
             for chain, verdict in zip(candidates, verdicts, strict=True):
                 chain.score, chain.reason = verdict
         job.rng.shuffle(candidates)  # so that a tie does not go to the first proposed
-        request.tally.steps += 1
-        request.tally.proposals += self.proposals * len(parents)
-        request.tally.distinct += len(proposed)
-        request.tally.illegal += sum(chain.status == "illegal" for chain in dropped)
-        return _best_first(candidates), dropped
+        return best_first(candidates)
 
     def propose(self, job: Job, thoughts: Thoughts) -> Program[list[Candidate]]:
         """The chain with each distinct next thought, the most proposed first."""
@@ -179,9 +168,9 @@ class Think(Denoise):
         checked = self.check_rules and chain.finished and job.task.graded_by_rules
         return checked and not job.task.grade(Problem(job.statement), "\n".join(chain.thoughts)).correct
 
-    def check(self, model: Model) -> None:
-        super().check(model)
-        if model.card.unit == "answer":
+    def check(self, card: Card) -> None:
+        super().check(card)
+        if card.unit == "answer":
             raise InputError(
                 "think needs a thought adapter or an untuned model; this one writes whole answers"
             )
@@ -218,8 +207,3 @@ def _read_step(job: Job, sample: Result) -> tuple[str, bool]:
     # An untuned model writes on past its next step, and knows no closing formula.
     thought = job.task.first_thought(f"{text}\n" if sample.finished else text)
     return thought, sample.finished and not job.task.graded_by_rules and thought.strip() == text.strip()
-
-
-def _best_first(candidates: list[Candidate]) -> list[Candidate]:
-    """A tie goes to the more proposed. Those whose judgement failed come last."""
-    return sorted(candidates, key=lambda chain: (chain.score is None, -(chain.score or 0), -chain.votes))

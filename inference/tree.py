@@ -1,7 +1,7 @@
 """What `think` keeps of its search: every proposal's fate, and counts of the work and its faults."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -35,6 +35,12 @@ class Tally:
     first_by_chance: float = 0
     reordered: int = 0  # of the choices, those that were asked in other orders too
     overturned: int = 0  # of those, the ones that all orders together decided otherwise
+
+    def count_step(self, asked: int, proposed: Sequence[Candidate]) -> None:
+        self.steps += 1
+        self.proposals += asked
+        self.distinct += len(proposed)
+        self.illegal += sum(chain.status == "illegal" for chain in proposed)
 
     def count_judgement(self, failure: str | None) -> None:
         self.judgements += 1

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from slotwise.errors import InputError, require_at_least
+from slotwise.errors import InputError, require_at_least, require_at_most
 from slotwise.files import Row, digest, fingerprint
 from slotwise.grade import grade_all
 from slotwise.inference.crew import Crew
@@ -41,6 +41,7 @@ class EvalSettings(ProblemSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(1, self, "seeds")
+        require_at_most(1000, self, "seeds")
         if self.name is not None and not re.fullmatch(r"\w[\w.-]*", self.name):
             raise InputError(f"name must be made of letters, digits, '_', '.' and '-', not {self.name!r}")
 
@@ -71,11 +72,10 @@ class Trial:
         self.crew, self.settings, self.shared = crew, settings, shared
         self.task = task = settings.open_task()
         task.check_grader()
-        for method in methods:
-            method.check_files()
         offered = list(task.problems(settings.split, settings.data))
         if not offered:
             raise InputError(f"{task.name} has no {settings.split} problems with these settings")
+        shared.check(*methods)
         settings.output_dir.mkdir(parents=True, exist_ok=True)
 
         self.solver = crew.solver(settings, shared)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from slotwise.files import Row, fingerprint, read_json, write_json
 from slotwise.inference import run_folder
+from slotwise.models.card import CONFIGS
 from slotwise.recipes.recipe import PLACEHOLDER, Stage
 from slotwise.settings import LOGISTICS, as_flags
 
@@ -31,7 +32,7 @@ class Ledger:
         settings, result = entry["settings"], self._result(entry["settings"])
         if "name" in settings:
             return bool(run_folder.find(result.parent, settings["name"]))
-        return result.is_file() or (result / "prior.json").exists()  # `sft` knows how to resume at its end
+        return result.is_file() or any((result / name).exists() for name in (*CONFIGS, "prior.json"))
 
     def change(self, stage: Stage) -> str | None:
         """Why what the stage wrote earlier no longer stands, if it does not."""
@@ -87,7 +88,7 @@ class Ledger:
         result = self._result(settings)
         for path in result.parent.iterdir() if result.parent.exists() else ():
             ours = path.name == result.name or path.name.startswith(f"{result.name}.journal")
-            if ours and (path.is_file() or any(path.iterdir())):
+            if ours and (path.is_file() or any(path.glob("[!.]*"))):
                 yield path
 
     def _inputs(self, stage: Stage) -> dict[str, str]:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from slotwise.errors import InputError, require_at_least
+from slotwise.errors import InputError, require_at_least, require_at_most
 from slotwise.settings import required, setting
 
 KEY_VARIABLE = "OPENAI_API_KEY"
@@ -36,6 +36,7 @@ class RequestSettings:
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "concurrency")
+        require_at_most(1000, self, "concurrency")
         require_at_least(0.01, self, "timeout")
         require_at_least(0, self, "max_retries")
 

@@ -1,6 +1,8 @@
 """Mistakes in what a user gave us, as opposed to faults in the program."""
 
 import difflib
+import logging
+import math
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from importlib.util import find_spec
@@ -32,8 +34,17 @@ def require_at_least(minimum: float, settings: object, *names: str) -> None:
     """Refuse any of the named settings that is set and below `minimum`."""
     for name in names:
         value = getattr(settings, name)
-        if value is not None and not value >= minimum:
-            raise InputError(f"{name} must be at least {minimum}, not {value}")
+        if value is not None and not minimum <= value < math.inf:
+            raise InputError(
+                f"{name} must be {'finite' if value > minimum else f'at least {minimum}'}, not {value}"
+            )
+
+
+def require_at_most(maximum: int, settings: object, *names: str) -> None:
+    """Limits lie far above any use, and turn a slip of the finger into an error and not an endless run."""
+    for name in names:
+        if (value := getattr(settings, name)) is not None and value > maximum:
+            raise InputError(f"{name} must be at most {maximum:,}, not {value:,}")
 
 
 def require_probability(settings: object, *names: str) -> None:
@@ -58,6 +69,8 @@ def require_extra(extra: str, users: str) -> None:
 
 def run_command(main: Callable[[list[str]], object]) -> None:
     """Run a command's `main`, turning a user's mistake into one line and a failing exit status."""
+    # PEFT imports bitsandbytes, which on some CPUs warns of an optional kernel.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     try:
         main(sys.argv[1:])
     except (InputError, OSError) as error:

@@ -1,7 +1,6 @@
 """`slotwise export`: an adapter in the authors' names, or a merged checkpoint in their published layout."""
 
 import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,11 @@ from safetensors.torch import save_file
 from transformers.utils import logging
 
 from slotwise.errors import InputError, choose
-from slotwise.files import read_json, write_json
+from slotwise.files import claiming, read_json, staging, write_json
 from slotwise.models.adapters import read_adapter
 from slotwise.models.card import CARD_NAME, Card
 from slotwise.models.families import FAMILIES, Family, recognise
-from slotwise.models.loading import DTYPES, Checkpoint, load_tuned, locate, open_tuned
+from slotwise.models.loading import DTYPES, Checkpoint, card_of, load_tuned, locate, names_to_load, open_tuned
 from slotwise.settings import parse, required, setting
 
 # What the authors' classes need beside config and weights: their code, tokenizer and decoding defaults.
@@ -33,8 +32,6 @@ class ExportSettings:
     dtype: str = setting("float32", "of a whole checkpoint; bfloat16 is half the size, but rounds updates")
 
     def __post_init__(self) -> None:
-        if not (self.model_name_or_path or self.adapter):
-            raise InputError("give a model_name_or_path, an adapter, or both")
         choose("dtype", self.dtype, DTYPES)
         if (folder := Path(self.output_dir)).exists() and any(folder.iterdir()):
             raise InputError(f"{folder} is not empty; choose another output_dir")
@@ -43,9 +40,9 @@ class ExportSettings:
 def main(argv: list[str]) -> None:
     (settings,) = parse("export", [ExportSettings], argv)
     logging.disable_progress_bar()
-    name, adapter = settings.model_name_or_path, settings.adapter
-    checkpoint, adapter = open_tuned(name or adapter, name and adapter, weights=False)
-    card = (adapter and Card.find(adapter)) or checkpoint.card
+    names = names_to_load(settings.model_name_or_path, settings.adapter)
+    checkpoint, adapter = open_tuned(*names, weights=False)
+    card = card_of(checkpoint, adapter)
     family, published = FAMILIES[card.family], _published_ancestor(checkpoint)
     whole = settings.merge or adapter is None
     if not whole and published is None:
@@ -55,9 +52,7 @@ def main(argv: list[str]) -> None:
         )
 
     output = Path(settings.output_dir).resolve()
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent) as scratch:
-        (folder := Path(scratch, "export")).mkdir()
+    with claiming(output), staging(output.with_name(f".{output.name}.partial")) as folder:
         if whole:
             base = str(checkpoint.card.base_model), checkpoint.card.revision
             _write_model(Checkpoint.open(*base, card.family), adapter, published, settings.dtype, folder)

@@ -1,12 +1,14 @@
 """Reading tables and settings, and writing files that are either whole or absent."""
 
 import csv
+import glob
 import gzip
 import hashlib
 import itertools
 import json
 import os
 import re
+import shutil
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,11 +17,13 @@ from typing import Any, TextIO
 
 import yaml
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
 from slotwise.errors import InputError
 
 Row = dict[str, Any]
 
+_MOST_YAML_VALUES = 100_000
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".jinja", ".txt")
 
 
@@ -57,8 +61,10 @@ def read_text(path: Path) -> str:
 def _parse_json(text: str, where: object) -> Any:
     try:
         return json.loads(text)
-    except json.JSONDecodeError as error:
+    except ValueError as error:
         raise InputError(f"{where} is not valid JSON: {error}") from None
+    except RecursionError:
+        raise InputError(f"{where} is nested too deeply") from None
 
 
 def read_json(path: Path) -> Any:
@@ -84,9 +90,21 @@ _Yaml.add_implicit_resolver(
 
 def parse_yaml(text: str, where: object) -> Any:
     try:
-        return yaml.load(text, _Yaml)
-    except yaml.YAMLError as error:
+        parsed = yaml.load(text, _Yaml)
+        too_large = next(itertools.islice(_values(parsed), _MOST_YAML_VALUES, None), False)
+    except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{where} is not valid YAML: {error}") from None
+    except RecursionError:
+        raise InputError(f"{where} is nested too deeply, or holds itself") from None
+    if too_large:  # a few lines of anchors can stand for billions
+        raise InputError(f"{where} has more than {_MOST_YAML_VALUES:,} values")
+    return parsed
+
+
+def _values(nested: Any) -> Iterator[bool]:
+    yield True
+    for inner in nested.values() if isinstance(nested, dict) else nested if isinstance(nested, list) else ():
+        yield from _values(inner)
 
 
 def read_yaml(path: Path) -> Row:
@@ -191,6 +209,38 @@ def exclusive(lock: Path, refusal: str) -> Iterator[None]:
         raise InputError(refusal) from None
     with held:
         yield
+
+
+@contextmanager
+def claiming(output: Path) -> Iterator[None]:
+    """Be the only process that writes `output`, and clear what a killed one left half written."""
+    with exclusive(output.with_name(f".{output.name}.lock"), f"another process is writing {output}"):
+        for partial in output.parent.glob(f".{glob.escape(output.name)}.[0-9]*.partial"):
+            partial.unlink()
+        yield
+
+
+@contextmanager
+def writing_weights(folder: Path) -> Iterator[None]:
+    """safetensors and torch report a full disk by exceptions of their own."""
+    try:
+        yield
+    except (SafetensorError, RuntimeError) as error:
+        if not re.search("I/O error|enforce fail at inline_container", str(error)):
+            raise
+        raise OSError(f"cannot write to {folder}; is the disk full? ({error})") from error
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """An empty folder for files that are moved elsewhere once they are whole."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    try:
+        with writing_weights(folder.parent):
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from slotwise.errors import InputError
-from slotwise.files import exclusive
+from slotwise.files import claiming
 
 
 class Journal:
@@ -90,7 +90,7 @@ def journal_for(output: Path, settings: Mapping[str, Any]) -> Iterator[Journal]:
     `settings` are those that decide the values; a rerun with others is refused.
     """
     path = output.with_name(f"{output.name}.journal")
-    with exclusive(output.with_name(f".{output.name}.lock"), f"another process is writing {output}"):
+    with claiming(output):
         if output.exists() and not path.exists():
             raise InputError(f"{output} already exists; delete it or choose another output")
         with _opened(path, settings) as journal:

@@ -104,16 +104,28 @@ def test_fast_training_in_parts_gives_the_plain_update(
     torch.testing.assert_close(fast, plain, atol=2e-5, rtol=1e-4)
 
 
-def test_dropout_and_variants_of_lora_keep_pefts_results(checkpoints, as_if_large):
-    for options in ({"lora_dropout": 0.5}, {"use_dora": True}, {"use_rslora": True}, {"lora_bias": True}):
-        model = slotwise.load(checkpoints["dream"], device="cpu", fast_paths=False)
-        config = LoraConfig(target_modules=["q_proj"], init_lora_weights=False, **options)
-        model.network, logits = new_adapter(model.network, config).train(), []
-        for _ in range(2):
-            torch.manual_seed(0)
-            logits.append(model.logits([PROMPTS[1]]))
-            model.speed_up()
-        torch.testing.assert_close(*logits, atol=2e-4, rtol=1e-4)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"lora_dropout": 0.5},
+        {"use_dora": True},
+        {"use_rslora": True},
+        {"lora_bias": True},
+        {"bias": "all"},
+    ],
+)
+def test_variants_of_lora_keep_pefts_logits_and_gradients(checkpoints, device, options, as_if_large):
+    model = slotwise.load(checkpoints["dream"], dtype="float32", device=device, fast_paths=False)
+    config = LoraConfig(target_modules=["q_proj", "k_proj"], init_lora_weights=False, **options)
+    model.network, found = new_adapter(model.network, config).train(), []
+    trained = [weight for weight in model.network.parameters() if weight.requires_grad]
+    for _ in range(2):
+        torch.manual_seed(0)
+        logits = slotwise.Model.logits.__wrapped__(model, [PROMPTS[1]])
+        found.append([logits, *torch.autograd.grad(logits.square().mean(), trained)])
+        model.speed_up()
+    torch.testing.assert_close(*found, atol=5e-4, rtol=1e-3)
 
 
 @on_gpu

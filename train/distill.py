@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 from slotwise.errors import InputError, require_at_least, require_probability, run_command
-from slotwise.files import write_json
+from slotwise.files import exclusive, write_json
 from slotwise.inference.prior import CARD_NAME, PriorCard, SlotPrior
 from slotwise.inference.scheduler import run
 from slotwise.inference.settings import LoadSettings
@@ -71,11 +72,18 @@ def read_settings(argv: list[str]) -> list[Any]:
 
 def main(argv: list[str]) -> None:
     settings, loading = read_settings(argv)
-    if (settings.output_dir / CARD_NAME).exists():
-        raise InputError(f"{settings.output_dir} already holds a prior; choose another output_dir")
+    processes = PartialState(cpu=loading.device == "cpu" or not torch.cuda.is_available())
+    folder = settings.output_dir
+    lock = exclusive(folder / ".distill.lock", f"another run is distilling into {folder}")
+    with lock if processes.is_main_process else nullcontext():
+        if (folder / CARD_NAME).exists():
+            raise InputError(f"{folder} already holds a prior; choose another output_dir")
+        _distil(settings, loading, processes)
+
+
+def _distil(settings: DistillSettings, loading: LoadSettings, processes: PartialState) -> None:
     source, traces = read_traces(settings.dataset_name)
     training, validation = hold_out(traces, settings.eval_fraction)
-    processes = PartialState(cpu=loading.device == "cpu" or not torch.cuda.is_available())
     model = _load(loading, source, processes)
 
     # The model is frozen, so its part is done once, shared among the processes. What is left is small.

@@ -10,7 +10,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from slotwise.errors import InputError
 from slotwise.files import exclusive, read_json, write_json
-from slotwise.models.card import CARD_NAME
+from slotwise.models.card import CARD_NAME, CONFIGS
 from slotwise.settings import library_versions
 from slotwise.train.plan import Plan
 from slotwise.train.settings import DataSettings, ModelSettings, TrainSettings
@@ -45,7 +45,7 @@ def resume_point(args: TrainSettings) -> str | None:
             raise InputError(f"{args.resume_from_checkpoint} is not a whole checkpoint")
         return args.resume_from_checkpoint
     step, last = max(((_step_of(path), path) for path in folder.glob("checkpoint-*")), default=(0, None))
-    if not step and _holds(folder, CARD_NAME):
+    if not step and _holds(folder, *CONFIGS):
         raise InputError(
             f"{folder} holds a finished model and no checkpoint to resume; choose another output_dir"
         )

@@ -1,6 +1,7 @@
 """`accelerate launch train/sft.py` or `slotwise sft`: tune a model on records with its family's objective."""
 
 import atexit
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +87,7 @@ def _load_for_training(checkpoint: Checkpoint, source: ModelSettings, args: Trai
     if source.dtype in (None, "auto"):
         source.dtype = "bfloat16" if args.bf16 and (source.use_peft or copied) else "float32"
     model = checkpoint.load(source.dtype, args.device, get_quantization_config(source))
+    model.card = replace(model.card, base_signature=model.base_signature if source.use_peft else None)
     if source.use_peft:
         model.network.name_or_path = checkpoint.card.base_model  # PEFT records it; not the cache folder
         model.network = new_adapter(model.network, get_peft_config(source), in_float32=not copied)

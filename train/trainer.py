@@ -13,7 +13,9 @@ from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput
 
+from slotwise.files import staging, writing_weights
 from slotwise.models.adapters import check_saved
+from slotwise.models.card import CONFIGS
 from slotwise.models.kernels import FUSED_TYPES
 from slotwise.models.model import Model
 from slotwise.train.batching import Row, split
@@ -23,6 +25,8 @@ from slotwise.train.plan import Plan
 from slotwise.train.rows import RowOrder
 from slotwise.train.samples import write_samples
 from slotwise.train.settings import TrainSettings
+
+_STAGING = ".saving"
 
 
 class ObjectiveTrainer(Trainer):
@@ -138,22 +142,30 @@ class ObjectiveTrainer(Trainer):
             folder = Path(self.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
             (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
         self.accelerator.wait_for_everyone()
-        super()._save_checkpoint(*args, **kwargs)
+        with writing_weights(Path(self.args.output_dir)):
+            super()._save_checkpoint(*args, **kwargs)
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
         self.accelerator.wait_for_everyone()  # it is the last file of the other processes
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        super().save_model(output_dir, _internal_call)
-        if self.args.should_save:
-            folder = Path(output_dir or self.args.output_dir)
-            (folder / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # a pickle, and it holds the hub token
+        """A folder loads only once it has its config, so that file arrives last."""
+        folder = Path(output_dir or self.args.output_dir)
+        if not self.args.should_save:  # under ZeRO-3 it still has weights to give
+            return super().save_model(str(folder / _STAGING), _internal_call)
+        with staging(folder / _STAGING) as staged:
+            super().save_model(str(staged), _internal_call)
+            (staged / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # a pickle, and it holds the hub token
             if isinstance(self.model, PeftModel):
-                check_saved(self.model, folder)
+                check_saved(self.model, staged)
             else:
-                self.tuned.renderer.tokenizer.save_pretrained(folder)
-            self.tuned.card.save(folder)
+                self.tuned.renderer.tokenizer.save_pretrained(staged)
+            self.tuned.card.save(staged)
+            for name in CONFIGS:
+                (folder / name).unlink(missing_ok=True)
+            for file in sorted(staged.iterdir(), key=lambda file: file.name in CONFIGS):
+                file.replace(folder / file.name)
 
 
 def _shared_evenly(rows: list[Row], batch_size: int, processes: int) -> list[Row]:

@@ -4,11 +4,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from slotwise.errors import InputError
+from slotwise.errors import InputError, choose
 from slotwise.files import read_json, write_json
-from slotwise.models.families import Attention
+from slotwise.models.families import FAMILIES, Attention
 
 CARD_NAME = "slotwise.json"
+CONFIGS = "adapter_config.json", "config.json"  # a folder that `sft` writes is whole once it has either
 FORMAT_VERSION = 1
 
 # What a model writes in one go: the next step, a whole solution, Yes or No for a step, or a step's letter.
@@ -25,6 +26,7 @@ class Card:
     width: int | None = None  # tokens of one target, its closing EOS and any fill included
     task: str | None = None
     trained_problems: list[str] = field(default_factory=list, repr=False)  # ids, kept out of evaluation
+    base_signature: list[float] | None = field(default=None, repr=False)  # some weights of an adapter's base
 
     def save(self, folder: Path) -> None:
         write_json(folder / CARD_NAME, {"format_version": FORMAT_VERSION, **asdict(self)})
@@ -39,6 +41,9 @@ class Card:
             fields = {**read_json(path)}
             if (version := fields.pop("format_version")) > FORMAT_VERSION:
                 raise InputError(f"{path} has format version {version}; upgrade slotwise to read it")
-            return cls(**fields)
+            card = cls(**fields)
+            if card.attention not in choose("family", card.family, FAMILIES).attentions:
+                raise InputError(f"{path}: a {card.family} model cannot have {card.attention} attention")
+            return card
         except (KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged: {error}") from None

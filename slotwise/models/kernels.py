@@ -39,9 +39,30 @@ def _subclass(faster: type, stock: type) -> type:
     return type(stock.__name__, (faster, stock), {})
 
 
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    return (
+        x.is_cpu
+        and x.dtype == weight.dtype == torch.float32
+        and (weight.numel() >= _LEAST_WEIGHTS or x.numel() * len(weight) >= _LEAST_PRODUCT)
+        and x.numel() > 0
+        and x.ndim > 1
+        and torch.backends.mkldnn.is_available()
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` by oneDNN, which on AMD's processors is up to twice as fast as the default, MKL."""
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    """`F.linear`, with no gradient."""
+    if _suits_onednn(x, weight):  # on AMD's processors it is up to twice as fast as the default, MKL
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    if x.is_cuda and (odd := len(weight) % 8) and bias is None and x.dtype == weight.dtype:
+        # cuBLAS's fast kernels need a multiple of 8, which ReFusion's vocabulary is not.
+        rows, even = x.reshape(-1, x.shape[-1]), len(weight) - odd
+        out = rows.new_empty(len(rows), even + 8)[:, : len(weight)]
+        torch.mm(rows, weight[:even].T, out=out[:, :even])
+        out[:, even:] = rows @ weight[even:].T
+        return out.view(*x.shape[:-1], len(weight))
+    return F.linear(x, weight, bias)
 
 
 class _Product(torch.autograd.Function):
@@ -63,34 +84,63 @@ class _Product(torch.autograd.Function):
 
 class _Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        if not (
-            x.is_cpu
-            and x.dtype == weight.dtype == torch.float32
-            and (weight.numel() >= _LEAST_WEIGHTS or x.numel() * self.out_features >= _LEAST_PRODUCT)
-            and x.numel()
-            and x.ndim > 1
-            and torch.backends.mkldnn.is_available()
-            and not torch.is_autocast_enabled("cpu")
-        ):
-            return F.linear(x, weight, self.bias)
-        return (_Product.apply if torch.is_grad_enabled() else _product)(x, weight, self.bias)
+        if not torch.is_grad_enabled():
+            return _product(x, self.weight, self.bias)
+        return (_Product.apply if _suits_onednn(x, self.weight) else F.linear)(x, self.weight, self.bias)
+
+
+class _AdaptedProduct(torch.autograd.Function):
+    """A frozen product and its LoRA as one node, in which each sum is part of a product.
+
+    PEFT's takes twice the kernels, and copies each input to float32.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, down: Tensor, up: Tensor, base: nn.Linear, scale: float, p: float
+    ) -> Tensor:
+        down, up = down.to(x.dtype), up.to(x.dtype)
+        dropped, kept = torch.native_dropout(x, p, True) if p else (x, None)
+        low = F.linear(dropped, down)
+        ctx.save_for_backward(dropped, kept, low, down, up, base.weight)
+        ctx.scale, ctx.p = scale, p
+        return _product(x, base.weight, base.bias).addmm_(low, up.T, alpha=scale)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        dropped, kept, low, down, up, weight = ctx.saved_tensors
+        of_low, of_x = torch.addmm(low, gradient, up, beta=0, alpha=ctx.scale), None
+        if ctx.needs_input_grad[0] and kept is None:
+            of_x = _product(gradient, weight.T).addmm_(of_low, down)
+        elif ctx.needs_input_grad[0]:
+            of_x = _product(gradient, weight.T).addcmul_(of_low @ down, kept, value=1 / (1 - ctx.p))
+        of_up = torch.addmm(up, gradient.T, low, beta=0, alpha=ctx.scale)
+        return of_x, of_low.T @ dropped, of_up, None, None, None
 
 
 class _Adapted(lora.Linear):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """The second product adds itself to the base's output, and the input is not copied to float32."""
-        names = self.active_adapters
-        plain = (
-            len(names) == 1 and names[0] in self.r and not self.lora_variant and not self.lora_bias[names[0]]
-        )
-        if args or kwargs or self.disable_adapters or self.merged or not plain:
+        base, (name, *others) = self.base_layer, self.active_adapters or [None]
+        kind = x.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+        if (
+            (args or kwargs or others or self.disable_adapters or self.merged or self.lora_variant)
+            or self.lora_bias.get(name, True)
+            or type(base).forward is not _Linear.forward  # quantised
+            or not x.dtype == dtype == base.weight.dtype
+            or base.weight.requires_grad
+            or (base.bias is not None and base.bias.requires_grad)
+            or "_hf_hook" in vars(base)  # accelerate moves its inputs or weights
+        ):
             return super().forward(x, *args, **kwargs)
-        name, rows = names[0], x.flatten(0, -2)
-        out = self.base_layer(rows)
-        down, up = self.lora_A[name].weight.to(out.dtype), self.lora_B[name].weight.to(out.dtype)
-        low = F.linear(self.lora_dropout[name](rows), down)
-        return out.addmm_(low, up.T, alpha=self.scaling[name]).unflatten(0, x.shape[:-1])
+        rows, down, up = x.flatten(0, -2), self.lora_A[name].weight, self.lora_B[name].weight
+        p = getattr(self.lora_dropout[name], "p", 0.0) if self.training else 0.0
+        if torch.is_grad_enabled() or p:
+            out = _AdaptedProduct.apply(rows, down, up, base, self.scaling[name], p)
+        else:
+            low = F.linear(rows, down.to(dtype))
+            out = _product(rows, base.weight, base.bias).addmm_(low, up.to(dtype).T, alpha=self.scaling[name])
+        return out if x.ndim == 2 else out.unflatten(0, x.shape[:-1])
 
 
 @cache
@@ -104,12 +154,15 @@ def _can_compile() -> bool:
 
 def _one_kernel(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Compile a function of [tokens, ...] for large passes on a GPU, where memory traffic is its cost."""
-    compiled = cache(lambda: torch.compile(function, dynamic=True))
+    compiled = cache(lambda: torch.compile(function))
 
     @wraps(function)
-    def either(x: Tensor, *others: Any) -> Tensor:
-        large = x.is_cuda and len(x) >= _LEAST_COMPILED and _can_compile()
-        return (compiled() if large else function)(x, *others)
+    def either(*inputs: Tensor) -> Tensor:
+        if not (inputs[0].is_cuda and len(inputs[0]) >= _LEAST_COMPILED and _can_compile()):
+            return function(*inputs)
+        for tensor in inputs:  # the other sizes stay constants, which makes indexing cheap
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled()(*inputs)
 
     return either
 
@@ -120,12 +173,9 @@ def _gated(gate: Tensor, up: Tensor) -> Tensor:
 
 
 @_one_kernel
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE on [tokens, heads, head_dim]. The angles of the two halves are the same."""
-    (first, second), half = x.chunk(2, -1), x.shape[-1] // 2
-    cos, sin = cos[..., :half], sin[..., :half]
-    halves = torch.addcmul(first * cos, second, sin, value=-1), torch.addcmul(second * cos, first, sin)
-    return torch.cat(halves, -1).to(x.dtype)
+def _rotated(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    """RoPE on [tokens, heads, 2, head_dim / 2]. The sines of the first half are negated."""
+    return torch.addcmul(x * cos, x.flip(2), signed_sin).to(x.dtype)
 
 
 class _Norm(nn.Module):
@@ -154,15 +204,18 @@ class _Attention(nn.Module):
         if "shared_cache" not in given:  # not our forward: transformers' own cache may be in use
             return super().forward(hidden_states, **given)
         shape, rows = hidden_states.shape[:2], hidden_states.flatten(0, 1)
-        cos, sin = (part.reshape(len(rows), 1, -1) for part in given["position_embeddings"])
+        cos, sin = (part.reshape(len(rows), 1, 2, -1) for part in given["position_embeddings"])
+        sin = torch.cat([-sin[:, :, :1], sin[:, :, 1:]], 2)
         query, key, value = (
             project(rows).view(len(rows), -1, self.head_dim)
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         if hasattr(self, "q_norm"):
             query, key = self.q_norm(query), self.k_norm(key)
-        heads = _rotated(query, cos, sin), _rotated(key, cos, sin), value
-        query, key, value = (part.unflatten(0, shape).transpose(1, 2) for part in heads)
+        query, key = (_rotated(part.unflatten(2, (2, -1)), cos, sin) for part in (query, key))
+        query, key, value = (
+            part.view(*shape, -1, self.head_dim).transpose(1, 2) for part in (query, key, value)
+        )
         options = {"scaling": self.scaling, "dropout": self.attention_dropout if self.training else 0.0}
         output, _ = attend(self, query, key, value, given["attention_mask"], given["shared_cache"], **options)
         return self.o_proj(output.flatten(2)), None

@@ -16,7 +16,7 @@ from slotwise.errors import InputError, choose, require_extra
 from slotwise.files import read_json
 from slotwise.models.adapters import ADAPTER_CONFIG, attach_adapter
 from slotwise.models.attention import IMPLEMENTATION
-from slotwise.models.card import Card
+from slotwise.models.card import CARD_NAME, Card
 from slotwise.models.families import FAMILIES, Family, recognise
 from slotwise.models.model import Model
 from slotwise.models.partitioned import gathered
@@ -79,12 +79,28 @@ def open_tuned(
     return Checkpoint.open(name, revision, card.family if card else None, max_length, weights), adapter
 
 
+def names_to_load(model_name_or_path: str | None, adapter: str | None) -> tuple[str, str | None]:
+    """The first two arguments of `load`, from two settings of which either may be left out."""
+    if not (name := model_name_or_path or adapter):
+        raise InputError("give a model_name_or_path, an adapter, or both")
+    return name, adapter if model_name_or_path else None
+
+
+def card_of(checkpoint: "Checkpoint", adapter: Path | None) -> Card:
+    return (adapter and Card.find(adapter)) or checkpoint.card
+
+
 def load_tuned(checkpoint: "Checkpoint", adapter: Path | None, *placement: Any) -> Model:
     """`placement` is the arguments of `Checkpoint.load`."""
     model = checkpoint.load(*placement)
     if adapter is not None:
         model.network = attach_adapter(model.network, adapter, model.family).eval()
-        model.card = Card.find(adapter) or model.card
+        model.card = card = card_of(checkpoint, adapter)
+        if card is not checkpoint.card and card.base_signature and not model.has_base(card.base_signature):
+            raise InputError(
+                f"the adapter in {adapter} was trained on other weights, those of {card.base_model}; "
+                f"to use it on these all the same, delete base_signature from its {CARD_NAME}"
+            )
     return model
 
 

@@ -18,6 +18,7 @@ from slotwise.models.partitioned import gathered, partitioned
 from slotwise.models.renderer import Renderer
 
 _SIGNATURE = 8
+_BASE_TOKENS = range(11, 18)  # punctuation and digits in the published vocabularies, so any tuning moves them
 
 
 @dataclass(eq=False, repr=False)
@@ -68,10 +69,17 @@ class Model:
             weights = [self._embeddings.weight[self.eos_id], *adapted]
             return [value for weight in weights for value in weight.flatten()[:_SIGNATURE].tolist()]
 
+    @property
+    def base_signature(self) -> list[float]:
+        """From the embeddings, which quantising and adapters leave alone."""
+        with gathered([weight := self._embeddings.weight]):
+            return weight[[self.eos_id, *_BASE_TOKENS], :_SIGNATURE].flatten().tolist()
+
     def has_signature(self, signature: list[float]) -> bool:
-        own = self.signature
-        close = partial(math.isclose, rel_tol=0.01, abs_tol=1e-6)  # bfloat16 rounds by up to 0.4%
-        return len(own) == len(signature) and all(map(close, own, signature))
+        return _alike(self.signature, signature)
+
+    def has_base(self, base_signature: list[float]) -> bool:
+        return _alike(self.base_signature, base_signature)
 
     def forward(
         self,
@@ -146,6 +154,11 @@ class Model:
         visible = visibility(self.card.attention, real)
         logits = self.forward(tokens, positions.to(tokens).expand_as(tokens), visible, (rows, columns))
         return logits.view(*tokens.shape, -1)
+
+
+def _alike(signature: list[float], other: list[float]) -> bool:
+    close = partial(math.isclose, rel_tol=0.01, abs_tol=1e-6)  # bfloat16 rounds by up to 0.4%
+    return len(signature) == len(other) and all(map(close, signature, other))
 
 
 def _keep_scored(_decoder: nn.Module, _args: tuple, kwargs: dict[str, Any], output: Any) -> None:

@@ -1,0 +1,136 @@
+"""What does not belong together is an error, and comes before any weight is loaded where it can."""
+
+import json
+import shutil
+from importlib import util
+
+import pytest
+from conftest import ROOT, cli, edit_json, read_jsonl
+from safetensors.torch import load_file, save_file
+
+import slotwise
+from slotwise import InputError, errors
+from slotwise.files import read_rows, read_yaml
+from slotwise.inference.trace_rows import read_traces
+from slotwise.models.loading import Checkpoint
+from slotwise.train.records import load_records
+
+RELEASED = ROOT / "tests" / "released"
+
+
+def test_an_adapter_is_refused_on_other_weights_of_the_same_shape(sft, checkpoints, family, tmp_path):
+    adapter, other = sft(checkpoints[family]), shutil.copytree(checkpoints[family], tmp_path / "other")
+    slotwise.load(other, adapter, dtype="bfloat16")  # a copy, in another dtype, is the same base
+    changed = {name: 1.05 * weight for name, weight in load_file(other / "model.safetensors").items()}
+    save_file(changed, other / "model.safetensors")
+
+    with pytest.raises(InputError, match="was trained on other weights"):
+        slotwise.load(other, adapter)
+    edit_json(adapter / "slotwise.json", base_signature=None)
+    slotwise.load(other, adapter)
+    edit_json(adapter / "slotwise.json", attention="steps" if family == "refusion" else "slots")
+    with pytest.raises(InputError, match=r"cannot have \w+ attention"):
+        slotwise.load(other, adapter)
+
+
+def test_files_of_format_version_1_still_work(checkpoints, tmp_path):
+    base = checkpoints["llada"]
+    tuned, plain = slotwise.load(base, RELEASED / "adapter"), slotwise.load(base)
+    assert (tuned.card.unit, tuned.card.task) == ("thought", "game24")
+    assert not tuned.logits([[1, 2]]).allclose(plain.logits([[1, 2]]))
+    method = slotwise.Prior(prior=str(RELEASED / "prior"), slot_size=2, max_new_tokens=8)
+    assert slotwise.generate(plain, [[1, 2]], method)[0].decisions[0].priors
+    assert len(load_records(str(RELEASED / "records.jsonl"))) == 3
+    assert len(read_traces(RELEASED / "traces.jsonl")[1]) == len(read_jsonl(RELEASED / "traces.jsonl"))
+
+    run = shutil.copytree(RELEASED / "run", tmp_path / "run")
+    cli(
+        "eval",
+        "--task",
+        "game24",
+        "--model_name_or_path",
+        base,
+        "--limit",
+        1,
+        "--max_new_tokens",
+        4,
+        "--output_dir",
+        run,
+    )
+    before, after = (json.loads((own / "summary.json").read_text()) for own in (RELEASED / "run", run))
+    assert after["curves"] == before["curves"]
+    assert after["evaluations"] == before["evaluations"] | {"denoise": after["evaluations"]["denoise"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("llada", "--method infill", "needs a model with slots attention"),
+        ("refusion", "--steps 4", "drop steps"),
+        ("autoregressive", "--method mcts", "needs a diffusion model"),
+        ("dream", f"--method prior --slot_size 2 --prior {RELEASED / 'prior'}", "fitted for family llada"),
+        ("llada", f"--method think --evaluator {ROOT / 'docs'}", "is not a checkpoint"),
+        ("llada", "--dtype bf16", "unknown dtype 'bf16'"),
+        ("llada", "--method mcts --simulations 2560000", "at most 100,000"),
+        ("llada", "--method mcts --exploration inf", "must be finite"),
+        ("llada", "--schedule dream --steps 1000000000000", "at most 100,000"),
+        ("llada", "--method think --evaluator random --proposals 80000", "at most 1,000"),
+        ("llada", "--max_thoughts 1000000", "at most 10,000"),
+    ],
+)
+@pytest.mark.parametrize("command", ["solve", "eval"])
+def test_settings_are_checked_before_weights_load(
+    checkpoints, tmp_path, monkeypatch, command, name, flags, message
+):
+    monkeypatch.delattr(Checkpoint, "load")
+    own = ["1 2 3 4"] if command == "solve" else ["--output_dir", tmp_path]
+    with pytest.raises(InputError, match=message):
+        cli(command, "--task", "game24", "--model_name_or_path", checkpoints[name], *flags.split(), *own)
+
+
+def test_code_that_comes_with_a_checkpoint_is_never_run(checkpoints, family, tmp_path):
+    folder = shutil.copytree(checkpoints[family], tmp_path / "published")
+    named = json.loads((folder / "config.json").read_text())["auto_map"].values()
+    for name in named:
+        (folder / f"{name.partition('.')[0]}.py").write_text("raise SystemExit('remote code ran')")
+    assert type(slotwise.load(folder).network).__module__.startswith("transformers.models.")
+
+
+@pytest.mark.parametrize(
+    ("extra", "words"),
+    [
+        ("bitsandbytes", "sft --model_name_or_path m --dataset_name d --output_dir o --load_in_4bit"),
+        ("bitsandbytes", "solve --model_name_or_path m --method think --evaluator e --evaluator_in_4bit 1 Q"),
+        ("deepspeed", "run game24/llada --accelerate zero3 --dry_run"),
+    ],
+)
+def test_a_missing_extra_is_named_with_its_install_command(monkeypatch, extra, words):
+    monkeypatch.setattr(errors, "find_spec", lambda name: None if name == extra else util.find_spec(name))
+    with pytest.raises(InputError, match=f"pip install {extra}"):
+        cli(*words.split())
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.yaml", LAUGHS, "more than 100,000 values"),
+        ("a.yaml", "a: &a [*a]", "holds itself"),
+        ("a.yaml", "a: " + "[" * 5000, "nested too deeply"),
+        ("a.yaml", "lora_r: 8\nseed: 1\nlora_r: 16", r"(?s)lora_r is given twice.*line 3"),
+        ("a.jsonl", "{}\n" + "[" * 100_000, "line 2 is nested too deeply"),
+        ("a.jsonl", '{"a": ' + "9" * 5000 + "}", "line 1 is not valid JSON"),
+    ],
+    ids=range(6),
+)
+def test_files_beyond_the_limits_are_refused(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=message):
+        (read_yaml if name.endswith("yaml") else read_rows)(tmp_path / name)
+
+
+def test_an_exponent_in_yaml_is_a_number(tmp_path):
+    (tmp_path / "a.yaml").write_text("a: 1e-5\nb: {c: 2E3}\nd: '1e-5'\ne: e5")
+    assert read_yaml(tmp_path / "a.yaml") == {"a": 1e-5, "b": {"c": 2000}, "d": "1e-5", "e": "e5"}
