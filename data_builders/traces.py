@@ -16,11 +16,11 @@ from slotwise.errors import InputError, run_command
 from slotwise.files import Row, digest, write_rows
 from slotwise.grade import grade_or_fail
 from slotwise.inference.crew import Crew
-from slotwise.inference.decisions import entropy
 from slotwise.inference.mcts import TerminalValue
 from slotwise.inference.planning import MCTS
 from slotwise.inference.settings import LoadSettings
 from slotwise.inference.solver import Failure, Solver
+from slotwise.inference.statistics import entropy
 from slotwise.inference.trace_rows import Source, Trace, traces_of
 from slotwise.journal import journal_for
 from slotwise.models.loading import names_to_load

@@ -1,10 +1,10 @@
 """What a slot method decided at each state, and whether its search made a difference."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from slotwise.inference.statistics import entropy
 from slotwise.models.renderer import Tokens
 
 
@@ -30,12 +30,6 @@ class Decision:
 class Piece(NamedTuple):
     text: str
     decision: int | None  # the index of the one that wrote it; None for given text
-
-
-def entropy(weights: Sequence[float]) -> float:
-    """In bits, of the distribution that the weights are proportional to."""
-    total = sum(weights)
-    return sum(weight / total * math.log2(total / weight) for weight in weights if weight)
 
 
 class Planning(NamedTuple):

@@ -1,10 +1,16 @@
-"""How sure a score is, and whether two methods differ."""
+"""How spread visits are, how sure a score is, and whether two methods differ."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+
+
+def entropy(weights: Sequence[float]) -> float:
+    """In bits, of the distribution that the weights are proportional to."""
+    total = sum(weights)
+    return sum(weight / total * math.log2(total / weight) for weight in weights if weight)
 
 
 def wilson_interval(successes: float, trials: int) -> tuple[float, float]:

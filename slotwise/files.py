@@ -11,7 +11,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -214,10 +214,14 @@ def exclusive(lock: Path, refusal: str) -> Iterator[None]:
 @contextmanager
 def claiming(output: Path) -> Iterator[None]:
     """Be the only process that writes `output`, and clear what a killed one left half written."""
-    with exclusive(output.with_name(f".{output.name}.lock"), f"another process is writing {output}"):
+    with exclusive(lock := output.with_name(f".{output.name}.lock"), f"another process is writing {output}"):
         for partial in output.parent.glob(f".{glob.escape(output.name)}.[0-9]*.partial"):
             partial.unlink()
-        yield
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows does not delete an open file
+                lock.unlink()
 
 
 @contextmanager

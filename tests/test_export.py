@@ -114,4 +114,4 @@ def test_export_overwrites_nothing_and_leaves_nothing_after_an_error(export, che
         export("--model_name_or_path", llada, name=dream)
     with pytest.raises(InputError, match="for another model"):
         export("--model_name_or_path", dream, "--adapter", llada / "adapter", "--merge")
-    assert [path.name for path in tmp_path.iterdir()] == [".export.lock"]
+    assert not list(tmp_path.iterdir())

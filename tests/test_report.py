@@ -77,7 +77,7 @@ def test_the_page_has_every_part(page, run):
     assert page.texts("#charts figcaption") == [
         "Accuracy against time",
         "Accuracy against left-to-right choices",
-        "Share of answers by visit entropy",
+        "Searches by visit entropy",
         "Accuracy against proposals",
     ]
     think = page.texts("#results > .card tbody tr")[2]

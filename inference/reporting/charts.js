@@ -57,7 +57,7 @@ function chart(title, series, xOptions, yOptions) {
   series = series.filter((one) => one.points.length);
   if (!series.length) return null;
   const points = series.flatMap((one) => one.points);
-  const [width, height, left, right, top, bottom] = [400, 220, 46, 386, 8, 182];
+  const [width, height, left, right, top, bottom] = [400, 220, 46, 376, 8, 182];
   const x = axis(points.map((point) => point.x), xOptions, left, right);
   const y = axis(points.flatMap((point) => [point.y, ...(point.interval ?? [])]), yOptions, bottom, top);
   const show = (value, { share }) => (share ? `${short(100 * value)}%` : short(value));

@@ -38,9 +38,9 @@ function charts({ evaluations, curves, sweeps }) {
         series(({ byOrder }) => byOrder.map(([x, answers, right]) =>
           ({ x, y: right / answers, radius: 1.5 + 5 * Math.sqrt(answers / total(byOrder)), tip: `, of ${answers} answers` }))),
         { label: "share of an answer's decisions that took the leftmost slot", share: true }, ACCURACY),
-      chart(titled("Share of answers by visit entropy"),
-        series(({ byEntropy }) => byEntropy.map(([x, answers, right]) => ({ x, y: answers / total(byEntropy), tip: `; ${right} of ${answers} right` }))),
-        { label: "mean entropy of an answer's visits, in bits" }, { share: true }),
+      chart(titled("Searches by visit entropy"),
+        series(({ byEntropy }) => byEntropy.map(([x, searches, right]) => ({ x, y: searches / total(byEntropy), tip: `; ${right} of ${searches} in right answers` }))),
+        { label: "entropy of a decision's visits, in bits" }, { share: true }),
     ];
   };
   const swept = sweeps.filter((sweep) => Object.keys(sweep.grid).join() === "proposals").map(({ name, points }) =>

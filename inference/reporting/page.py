@@ -14,6 +14,7 @@ from typing import Any
 from slotwise.files import Row, replacing
 from slotwise.inference.reporting import tables
 from slotwise.inference.reporting.runs import Evaluation, Runs
+from slotwise.inference.statistics import entropy
 
 # The page unpacks only the chunk of the problem that is on show, which keeps it quick.
 _ROWS_PER_CHUNK = 50
@@ -21,7 +22,7 @@ _DETAILS = ("problem", "output", "answer", "failure", "error", "forward_tokens")
 _DETAILS_OF_SEARCH = ("pieces", "decisions", "candidates", "dropped")
 _LISTED_CHARACTERS = 240
 _CURVE_POINTS = 500
-_ORDER_BINS, _ENTROPY_BIN = 10, 0.25
+_ORDER_BINS, _ENTROPY_BIN = 10, 0.2
 
 
 def write_page(runs: Runs, path: Path) -> None:
@@ -72,7 +73,8 @@ def _evaluation(name: str, evaluation: Evaluation, problems: dict[tuple[str, str
     summary, rows = evaluation.summary, evaluation.rows
     planned = [(row["planning"], row["correct"]) for row in rows if "planning" in row]
     orders = [(own["left_to_right"], right) for own, right in planned if own["left_to_right"] is not None]
-    entropies = [(own["visit_entropy"], right) for own, right in planned if own["visit_entropy"] is not None]
+    searches = ((own, row["correct"]) for row in rows for own in row.get("decisions", ()) if "visits" in own)
+    entropies = [(entropy(decision["visits"]), right) for decision, right in searches]
     return {
         "name": tables.labelled(name, summary),
         "task": evaluation.task,
@@ -102,7 +104,7 @@ def _status(row: Row) -> str:
 
 
 def _binned(verdicts: Iterable[tuple[float, bool]]) -> list[tuple[float, int, int]]:
-    """Each bin, with its numbers of answers and of right ones."""
+    """Each bin, with how many fell in it and how many of those were right."""
     bins: dict[float, list[bool]] = {}
     for centre, right in verdicts:
         bins.setdefault(centre, []).append(right)
