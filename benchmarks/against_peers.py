@@ -23,7 +23,7 @@ TRAINER, SAMPLER, FAST, REFUSION = (
     "ReFusion's generate",
 )
 PROPOSALS, WIDTH, STEPS, TEMPERATURE = 8, 32, 8, 0.7
-BATCH = 8  # records in an update
+BATCH = {"short": 8, "long": 4}  # records in an update; with 8 long ones dllm takes 20 GiB
 
 
 def training(setting: Setting) -> Iterator[Row]:
@@ -35,8 +35,8 @@ def training(setting: Setting) -> Iterator[Row]:
     folder, path = setting.checkpoint("llada"), setting.scratch / "records.jsonl"
     # Published trips are all test problems, so the long records are of generated ones in the same wording.
     sources = {
-        "short": {"task": "gsm8k", "data": setting.data / "gsm8k" / "train.jsonl", "limit": 12},
-        "long": {"task": "trip_planning", "task_kwargs": {"cities": 8}, "limit": 3},
+        "short": {"task": "gsm8k", "data": setting.data / "gsm8k" / "train.jsonl", "limit": 8},
+        "long": {"task": "trip_planning", "task_kwargs": {"cities": 8}, "limit": 2},
     }
     for size, source in sources.items():
         dispatch(["thoughts", *as_flags(source | {"output": path})])
@@ -47,7 +47,7 @@ def training(setting: Setting) -> Iterator[Row]:
             rows.append({"input_ids": prompt + target, "labels": [UNSCORED] * len(prompt) + target})
 
         shared = {"output_dir": str(setting.scratch / "out"), "num_train_epochs": 1, "save_strategy": "no"}
-        shared |= {"per_device_train_batch_size": BATCH, "use_cpu": True}
+        shared |= {"per_device_train_batch_size": BATCH[size], "use_cpu": True}
         lora = {"r": 16, "lora_dropout": 0.05, "target_modules": "all-linear"}
         theirs = setting.in_process(
             "dllm", "dllm_training", folder=str(folder), rows=rows, ids=IDS, lora=lora, settings=shared
@@ -55,7 +55,7 @@ def training(setting: Setting) -> Iterator[Row]:
         flags = shared | {"model_name_or_path": folder, "dataset_name": path}
         chains = {
             "attention": "steps",
-            "per_device_train_batch_size": round(BATCH * source["limit"] / len(rows)),
+            "per_device_train_batch_size": max(1, round(BATCH[size] * source["limit"] / len(rows))),
         }
         for case, target, own in (("sft_full", 2, {}), ("sft_steps", 4, chains)):
             ours = setting.in_process("slotwise", "our_training", flags=as_flags(flags | own))
@@ -111,10 +111,10 @@ def infilling(setting: Setting) -> Iterator[Row]:
         yield left_out("infill", REFUSION, 2, reason)
         return
     model, folder = setting.model("refusion"), str(setting.checkpoint("refusion"))
-    slots = {"slot_size": 8, "slot_threshold": 0.9, "token_threshold": 0.4}  # its thresholds for GSM8K
-    method = Infill(max_new_tokens=16, **slots)
+    slots = {"slot_size": 4, "slot_threshold": 0.9, "token_threshold": 0.4}  # its thresholds for GSM8K
+    method = Infill(max_new_tokens=8, **slots)
     for size, prompts in setting.prompts(model, 32):
-        settings = slots | {"gen_length": 16, "serial_num_blocks": 1}
+        settings = slots | {"gen_length": 8, "serial_num_blocks": 1}
         theirs = setting.in_process(
             "ReFusion", "refusion_infilling", folder=folder, prompts=prompts, ids=IDS, settings=settings
         )

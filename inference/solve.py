@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass
 
 from slotwise.errors import run_command
+from slotwise.grade import grade_output
 from slotwise.inference.generation import generate
 from slotwise.inference.reporting.tables import ABSENT, failed_judgements, printable, show_planning
 from slotwise.inference.reporting.terminal import show_search
@@ -45,7 +46,7 @@ def main(argv: list[str]) -> None:
     notes = [] if result.finished else ["unfinished"]
     if task.graded_by_rules:
         notes.append(
-            "correct" if task.grade(Problem(problem), result.text or "").correct else "not a solution"
+            "correct" if grade_output(task, Problem(problem), result.text or "").correct else "not a solution"
         )
     if result.tally and evaluator:
         notes += [f"diagnostic: {label}" for label in method.diagnostics(evaluator)]

@@ -71,6 +71,7 @@ def run_command(main: Callable[[list[str]], object]) -> None:
     """Run a command's `main`, turning a user's mistake into one line and a failing exit status."""
     # PEFT imports bitsandbytes, which on some CPUs warns of an optional kernel.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # any text, in any locale
     try:
         main(sys.argv[1:])
     except (InputError, OSError) as error:

@@ -15,7 +15,7 @@ from slotwise.errors import InputError, require_at_least, run_command
 from slotwise.files import Row, read_rows
 from slotwise.settings import parse, setting
 from slotwise.tasks import Grade, Problem, Task, TaskSettings
-from slotwise.tasks.cells import find_value, value
+from slotwise.tasks.cells import find_value, has_column, no_value, value
 
 MOST_WORKERS = 16  # by default; each may take a gigabyte or two
 _AHEAD = 4096  # outputs that may be graded while a slow one holds up the order
@@ -35,10 +35,16 @@ class GradeSettings(TaskSettings):
         require_at_least(1, self, "workers")
 
 
+def grade_output(task: Task, problem: Problem, output: str) -> Grade:
+    return task.grade(
+        problem, output.replace("\N{NO-BREAK SPACE}", " ")
+    )  # models and spreadsheets write them
+
+
 def grade_or_fail(task: Task, problem: Problem, output: str) -> Grade:
     """A grader's fault costs one problem, and is recorded as its `failure`."""
     try:
-        return task.grade(problem, output)
+        return grade_output(task, problem, output)
     except (InputError, OSError):
         raise
     except Exception as error:
@@ -49,7 +55,7 @@ def grade_all(
     task: Task, outputs: Iterable[tuple[Problem, str]], workers: int | None = None, forgiving: bool = False
 ) -> Iterator[Grade]:
     """Grades in the order of the outputs. Slow graders work in other processes, so threads suffice."""
-    grade = partial(grade_or_fail, task) if forgiving else task.grade
+    grade = partial(grade_or_fail if forgiving else grade_output, task)
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     pool, pending = ThreadPoolExecutor(workers or min(cores, MOST_WORKERS)), deque[Future[Grade]]()
     try:
@@ -86,8 +92,8 @@ def _outputs(task: Task, rows: list[Row], path: Path, data: Path | None) -> Iter
 
     for number, row in enumerate(rows, 1):
         try:
-            if "output" not in (str(column).strip().casefold() for column in row):
-                raise InputError(f"no 'output' among the columns {list(row)}")
+            if not has_column(row, "output"):
+                raise no_value(row, "output")
             output = find_value(row, "output")
             if isinstance(output, list | dict):
                 raise InputError("'output' must be text")

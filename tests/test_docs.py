@@ -28,7 +28,7 @@ SHRINK = {
     "sweep": SHORT,
     "proposals": f"{SHORT} --proposals 2 --samples 2",
     "run": "--dry_run",  # tests/test_recipes.py runs them all
-    "lm_eval": "--tasks local.yaml --gen_kwargs max_gen_toks=4",
+    "lm_eval": "--gen_kwargs max_gen_toks=4",
 }
 LOCAL_TASK = """
 task: local
@@ -102,7 +102,9 @@ def test_commands_and_python_run(page, workspace, checkpoints, tmp_path, monkeyp
         ran, namespace = 0, {}
         for language, file, text in blocks:
             text = re.sub(r"(GSAI-ML|Dream-org|Qwen|HuggingFaceTB)/[\w.-]+", tiny, text)
-            text = text.replace("http://localhost:8000/v1", server.url)
+            text = text.replace("http://localhost:8000/v1", server.url).replace(
+                "--tasks gsm8k", "--tasks local.yaml"
+            )
             if file:
                 (tmp_path / "here" / file).write_text(text)
             elif language == "python":

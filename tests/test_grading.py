@@ -395,7 +395,7 @@ def test_grade_takes_a_problem_as_a_row_or_as_text(graded, tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"problem": GSM8K_ROW, "response": "5"}, "row 2: no 'output'"),
+        ({"problem": GSM8K_ROW, "response": "5"}, "row 2: no value under 'output'"),
         ({"problem": GSM8K_ROW, "output": ["5"]}, "row 2: 'output' must be text"),
         ({"problem": {"question": "?"}, "output": "5"}, "row 2: no value under 'answer'"),
         ({"problem": "Another?", "output": "5"}, "row 2: its problem is not in .*data.jsonl"),
@@ -419,3 +419,13 @@ def test_grading_is_parallel_and_keeps_the_order():
 
     grades = grade_all(FirstWaitsForLast(), [(Problem("?"), output) for output in "abc"], workers=2)
     assert [grade[:2] for grade in grades] == [(True, "a"), (True, "b"), (True, "c")]
+
+
+def test_a_spreadsheets_spaces_and_title_rows_are_not_misread(tmp_path, capsys):
+    table = "problem,output\n1 2 3 4,Answer:\xa01\xa0*\xa02\xa0*\xa03\xa0*\xa04\n"
+    (path := tmp_path / "outputs.csv").write_text(table, "utf-8")
+    cli("grade", "--task", "game24", path)
+    assert "1 of 1 correct" in capsys.readouterr().err
+    path.write_text(f"My results,\n{table}", "utf-8")
+    with pytest.raises(InputError, match=r"'My results'.*first line must be its header"):
+        cli("grade", "--task", "game24", path)

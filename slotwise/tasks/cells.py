@@ -19,9 +19,19 @@ def find_value(row: Row, *names: str) -> Any:
     return next((value for value in values if value is not None and str(value).strip()), None)
 
 
+def has_column(row: Row, *names: str) -> bool:
+    return find_value(dict.fromkeys(row, True), *names) is not None
+
+
+def no_value(row: Row, *names: str) -> InputError:
+    cause = f"the columns are {list(row)}, and a table's first line must be its header"
+    cause = "its cell is empty" if has_column(row, *names) else cause
+    return InputError(f"no value under {' or '.join(map(repr, names))}; {cause}")
+
+
 def value(row: Row, *names: str) -> Any:
     if (found := find_value(row, *names)) is None:
-        raise InputError(f"no value under {' or '.join(map(repr, names))}; the columns are {list(row)}")
+        raise no_value(row, *names)
     return found
 
 
