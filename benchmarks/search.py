@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 from setting import ROOT, SHAPE, Setting, compared, left_out, timed
 
-from slotwise import MCTS, Confidence, Model, Prior, generate
+from slotwise import MCTS, Confidence, Model, Prior, Sequential, generate
 from slotwise.files import Row
 from slotwise.inference.canvas import Canvas
 from slotwise.inference.prior import PriorCard, SlotPrior
@@ -91,7 +91,8 @@ def prior(setting: Setting) -> Iterator[Row]:
                 folder := setting.scratch / f"{family}-{case}"
             )
             methods[case + suffix] = Prior(max_new_tokens=width, prior=str(folder))
-        methods[f"confidence{suffix}"] = Confidence(max_new_tokens=width)
+        for cheapest in (Confidence, Sequential):  # they bound what any prior could gain
+            methods[cheapest.name + suffix] = cheapest(max_new_tokens=width)
         for size, prompts in setting.prompts(model, count):
             if suffix and size == "long":
                 continue

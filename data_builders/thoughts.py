@@ -10,6 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from slotwise.atomic import claiming
 from slotwise.data_builders.chains import Chains
 from slotwise.data_builders.lengths import Lengths
 from slotwise.data_builders.records import (
@@ -20,7 +21,7 @@ from slotwise.data_builders.records import (
 )
 from slotwise.data_builders.selection import BuilderSettings, Seen, describe, select
 from slotwise.errors import InputError, run_command
-from slotwise.files import Row, claiming, write_rows
+from slotwise.files import Row, write_rows
 from slotwise.models.card import Unit
 from slotwise.settings import parse, required, setting
 from slotwise.tasks import Problem, Task

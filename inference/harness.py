@@ -101,8 +101,8 @@ class HarnessModel(LM):
                 )
             return messages[0]["content"]
         if messages is None:
-            opening = renderer.tokenizer.bos_token_id
-            return (() if opening is None else (opening,)) + renderer.encode(context)
+            begin = (renderer.tokenizer.bos_token_id,)  # only if the tokenizer adds it, as for `hf`
+            return begin * (tuple(renderer.tokenizer.encode("")[:1]) == begin) + renderer.encode(context)
         if messages[-1]["role"] == "assistant":  # a begun reply
             return renderer.prompt(messages[:-1]) + renderer.encode(messages[-1]["content"])
         return renderer.prompt(messages)

@@ -9,8 +9,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from slotwise.atomic import replacing, writing_weights
 from slotwise.errors import InputError
-from slotwise.files import read_json, replacing, write_json, writing_weights
+from slotwise.files import read_json, write_json
 from slotwise.inference.views import HIDDEN_STATES, STATISTICS, Features
 from slotwise.models.card import Card
 from slotwise.models.model import Model

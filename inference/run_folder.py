@@ -22,10 +22,6 @@ def read_summary(folder: Path) -> Row:
     return {section: {} for section in SECTIONS} | summary
 
 
-def read_evaluations(folder: Path) -> dict[str, Row]:
-    return read_summary(folder)[EVALUATIONS]
-
-
 def rows_path(folder: Path, name: str) -> Path:
     return folder / f"{name}.results.jsonl"
 

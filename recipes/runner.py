@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from slotwise.atomic import exclusive
 from slotwise.cli import command
 from slotwise.errors import InputError, choose, require_at_least, require_extra, run_command
-from slotwise.files import exclusive, parse_yaml, read_yaml
+from slotwise.files import parse_yaml, read_yaml
 from slotwise.inference.report import REPORT_NAME, publish
 from slotwise.inference.run_folder import editing
 from slotwise.recipes.ledger import Ledger

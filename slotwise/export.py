@@ -11,8 +11,9 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import save_file
 from transformers.utils import logging
 
+from slotwise.atomic import claiming, staging
 from slotwise.errors import InputError, choose
-from slotwise.files import claiming, read_json, staging, write_json
+from slotwise.files import read_json, write_json
 from slotwise.models.adapters import read_adapter
 from slotwise.models.card import CARD_NAME, Card
 from slotwise.models.families import FAMILIES, Family, recognise

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from slotwise.atomic import claiming
 from slotwise.errors import InputError
-from slotwise.files import claiming
 
 
 class Journal:

@@ -34,6 +34,10 @@ def read_jsonl(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def read_evaluations(folder):
+    return json.loads((folder / "summary.json").read_text())["evaluations"]
+
+
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

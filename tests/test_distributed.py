@@ -109,6 +109,8 @@ def two(layout, commands, tmp_path_factory):
     folder = tmp_path_factory.mktemp(layout)
     first = commands(folder, processes=2)
     second = {"killed": first["killed"], "prior": first.pop("prior")}
+    if layout == "ddp":  # in the last step, the processes then run unequal numbers of parts
+        first["head"] = [*first["head"], "--batch_tokens=1"]
     assert launch(layout, first, folder)
     assert {path.name for path in (folder / "killed").glob("checkpoint-*")} == {
         "checkpoint-2",

@@ -7,14 +7,14 @@ import shutil
 
 import pytest
 import torch
-from conftest import cli, read_jsonl, write_jsonl
+from conftest import cli, read_evaluations, read_jsonl, write_jsonl
 from safetensors.torch import load_file, save_file
 from test_distributed import launch
 
 from slotwise import InputError
 from slotwise.inference import passes, settings, trials
 from slotwise.inference.planning import SlotMethod
-from slotwise.inference.run_folder import read_evaluations, read_summary
+from slotwise.inference.run_folder import read_summary
 from slotwise.inference.statistics import sign_flip_test
 from slotwise.settings import as_flags
 from slotwise.tasks.gsm8k import GSM8K

@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 import torch
-from conftest import cli, read_jsonl, write_jsonl
+from conftest import cli, read_evaluations, read_jsonl, write_jsonl
 from invented import ARC_ROW
 from mock_server import KEY, completion, serving
 
@@ -19,7 +19,6 @@ from slotwise.chat import Reply, ServerError
 from slotwise.inference.evaluators.base import Request
 from slotwise.inference.evaluators.local import LocalEvaluator
 from slotwise.inference.evaluators.server import read_reply
-from slotwise.inference.run_folder import read_evaluations
 from slotwise.inference.scheduler import run
 from slotwise.inference.tree import Tally
 from slotwise.settings import as_flags

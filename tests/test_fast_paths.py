@@ -10,7 +10,7 @@ from test_generate import METHODS
 from training import SGD, weights
 
 import slotwise
-from slotwise.models import kernels
+from slotwise.models import kernels, products
 from slotwise.models.adapters import new_adapter
 from slotwise.train import memory, trainer
 from slotwise.train.objectives import Objective
@@ -28,7 +28,7 @@ def device(request):
 @pytest.fixture
 def as_if_large(monkeypatch):
     """Tiny models take the paths of large ones."""
-    monkeypatch.setattr(kernels, "_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(products, "_LEAST_WEIGHTS", 0)
     monkeypatch.setattr(kernels, "_LEAST_COMPILED", 0)
     monkeypatch.setattr(trainer, "VOCABULARY_CHUNK", 0)
 
@@ -44,8 +44,14 @@ def test_logits_equal_the_stock_modules(checkpoints, family, device, as_if_large
     fast, plain = both(checkpoints[family], device)
     ids, real = [PROMPTS[1], PROMPTS[1][::-1]], torch.tensor([[1] * 7, [0] * 3 + [1] * 4]).bool()
     faster = {type(module).__mro__[1] for module in fast.network.modules()}
-    assert {kernels._Linear, kernels._Adapted, kernels._Norm, kernels._Gate, kernels._Attention} <= faster
-    assert not any(isinstance(module, kernels._Linear) for module in plain.network.modules())
+    assert {
+        products.FastLinear,
+        products.FastAdapted,
+        kernels._Norm,
+        kernels._Gate,
+        kernels._Attention,
+    } <= faster
+    assert not any(isinstance(module, products.FastLinear) for module in plain.network.modules())
 
     torch.testing.assert_close(
         fast.logits(ids, real)[real], plain.logits(ids, real)[real], atol=2e-4, rtol=1e-4

@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from conftest import PROMPTS, cli, edit_json, read_jsonl, write_jsonl
+from conftest import PROMPTS, cli, edit_json, read_evaluations, read_jsonl, write_jsonl
 from safetensors.torch import load_file, save_file
 
 import slotwise
@@ -17,7 +17,6 @@ from slotwise.data_builders import traces as builder
 from slotwise.files import read_rows
 from slotwise.inference.canvas import Canvas
 from slotwise.inference.prior import SlotPrior
-from slotwise.inference.run_folder import read_evaluations
 from slotwise.inference.scheduler import run
 from slotwise.inference.trace_rows import Source, read_traces, traces_of
 from slotwise.inference.views import STATISTICS, ViewedBlock

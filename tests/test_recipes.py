@@ -3,13 +3,13 @@ import shutil
 
 import pytest
 import yaml
-from conftest import cli, read_jsonl, write_jsonl
+from conftest import cli, read_evaluations, read_jsonl, write_jsonl
 from filelock import FileLock
 from invented import ROWS, others
 from mock_server import completion, serving
 
 from slotwise import InputError
-from slotwise.inference.run_folder import read_evaluations, read_summary
+from slotwise.inference.run_folder import read_summary
 from slotwise.recipes.ledger import Ledger
 from slotwise.recipes.recipe import read_recipe, shipped
 from slotwise.train.objectives import Objective

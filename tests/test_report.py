@@ -5,11 +5,11 @@ import os
 import shutil
 
 import pytest
-from conftest import ROOT, cli, edit_json, read_jsonl, write_jsonl
+from conftest import ROOT, cli, edit_json, read_evaluations, read_jsonl, write_jsonl
 
 from slotwise import InputError
 from slotwise.inference.reporting.runs import Runs
-from slotwise.inference.run_folder import editing, read_evaluations
+from slotwise.inference.run_folder import editing
 from slotwise.settings import as_flags
 
 HOSTILE = "</script><img src=x onerror=\"document.title='run'\"><!-- $data \u2028 [bold]"

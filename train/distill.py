@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
+from slotwise.atomic import exclusive
 from slotwise.errors import InputError, require_at_least, require_probability, run_command
-from slotwise.files import exclusive, write_json
+from slotwise.files import write_json
 from slotwise.inference.prior import CARD_NAME, PriorCard, SlotPrior
 from slotwise.inference.scheduler import run
 from slotwise.inference.settings import LoadSettings

@@ -8,8 +8,9 @@ from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME
 
+from slotwise.atomic import exclusive
 from slotwise.errors import InputError
-from slotwise.files import exclusive, read_json, write_json
+from slotwise.files import read_json, write_json
 from slotwise.models.card import CARD_NAME, CONFIGS
 from slotwise.settings import library_versions
 from slotwise.train.plan import Plan

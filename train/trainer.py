@@ -13,7 +13,7 @@ from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput
 
-from slotwise.files import staging, writing_weights
+from slotwise.atomic import staging, writing_weights
 from slotwise.models.adapters import check_saved
 from slotwise.models.card import CONFIGS
 from slotwise.models.kernels import FUSED_TYPES

@@ -11,7 +11,8 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from slotwise.files import Row, replacing
+from slotwise.atomic import replacing
+from slotwise.files import Row
 from slotwise.inference.reporting import tables
 from slotwise.inference.reporting.runs import Evaluation, Runs
 from slotwise.inference.statistics import entropy

@@ -14,10 +14,9 @@ from torch.nn import functional as F
 from transformers.utils import is_triton_available
 
 from slotwise.models.attention import attend
+from slotwise.models.products import FastAdapted, FastLinear
 
 FUSED_TYPES = ("llama", "qwen2", "qwen3")
-_LEAST_PRODUCT = 2**22  # multiplications; oneDNN takes longer to start than the default library
-_LEAST_WEIGHTS = 2**17  # reading this many takes longer still
 _LEAST_COMPILED = 1024  # tokens; fewer would not repay the seconds of compiling
 
 
@@ -27,7 +26,7 @@ def fuse(network: Any) -> None:
     by_suffix = {"RMSNorm": _Norm, "MLP": _Gate, "Attention": _Attention} if known else {}
     for module in network.modules():
         stock: Any = type(module)
-        faster = {nn.Linear: _Linear, lora.Linear: _Adapted}.get(stock) or next(
+        faster = {nn.Linear: FastLinear, lora.Linear: FastAdapted}.get(stock) or next(
             (own for suffix, own in by_suffix.items() if stock.__name__.endswith(suffix)), None
         )
         if faster and not isinstance(module, faster):
@@ -37,110 +36,6 @@ def fuse(network: Any) -> None:
 @cache
 def _subclass(faster: type, stock: type) -> type:
     return type(stock.__name__, (faster, stock), {})
-
-
-def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    return (
-        x.is_cpu
-        and x.dtype == weight.dtype == torch.float32
-        and (weight.numel() >= _LEAST_WEIGHTS or x.numel() * len(weight) >= _LEAST_PRODUCT)
-        and x.numel() > 0
-        and x.ndim > 1
-        and torch.backends.mkldnn.is_available()
-        and not torch.is_autocast_enabled("cpu")
-    )
-
-
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, with no gradient."""
-    if _suits_onednn(x, weight):  # on AMD's processors it is up to twice as fast as the default, MKL
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    if x.is_cuda and (odd := len(weight) % 8) and bias is None and x.dtype == weight.dtype:
-        # cuBLAS's fast kernels need a multiple of 8, which ReFusion's vocabulary is not.
-        rows, even = x.reshape(-1, x.shape[-1]), len(weight) - odd
-        out = rows.new_empty(len(rows), even + 8)[:, : len(weight)]
-        torch.mm(rows, weight[:even].T, out=out[:, :even])
-        out[:, even:] = rows @ weight[even:].T
-        return out.view(*x.shape[:-1], len(weight))
-    return F.linear(x, weight, bias)
-
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return _product(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (of_x, of_weight, of_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        rows = gradient.flatten(0, -2)
-        return (
-            _product(gradient, weight.T) if of_x else None,
-            rows.T @ x.flatten(0, -2) if of_weight else None,
-            rows.sum(0) if of_bias else None,
-        )
-
-
-class _Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        if not torch.is_grad_enabled():
-            return _product(x, self.weight, self.bias)
-        return (_Product.apply if _suits_onednn(x, self.weight) else F.linear)(x, self.weight, self.bias)
-
-
-class _AdaptedProduct(torch.autograd.Function):
-    """A frozen product and its LoRA as one node, in which each sum is part of a product.
-
-    PEFT's takes twice the kernels, and copies each input to float32.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, down: Tensor, up: Tensor, base: nn.Linear, scale: float, p: float
-    ) -> Tensor:
-        down, up = down.to(x.dtype), up.to(x.dtype)
-        dropped, kept = torch.native_dropout(x, p, True) if p else (x, None)
-        low = F.linear(dropped, down)
-        ctx.save_for_backward(dropped, kept, low, down, up, base.weight)
-        ctx.scale, ctx.p = scale, p
-        return _product(x, base.weight, base.bias).addmm_(low, up.T, alpha=scale)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        dropped, kept, low, down, up, weight = ctx.saved_tensors
-        of_low, of_x = torch.addmm(low, gradient, up, beta=0, alpha=ctx.scale), None
-        if ctx.needs_input_grad[0] and kept is None:
-            of_x = _product(gradient, weight.T).addmm_(of_low, down)
-        elif ctx.needs_input_grad[0]:
-            of_x = _product(gradient, weight.T).addcmul_(of_low @ down, kept, value=1 / (1 - ctx.p))
-        of_up = torch.addmm(up, gradient.T, low, beta=0, alpha=ctx.scale)
-        return of_x, of_low.T @ dropped, of_up, None, None, None
-
-
-class _Adapted(lora.Linear):
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        base, (name, *others) = self.base_layer, self.active_adapters or [None]
-        kind = x.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-        if (
-            (args or kwargs or others or self.disable_adapters or self.merged or self.lora_variant)
-            or self.lora_bias.get(name, True)
-            or type(base).forward is not _Linear.forward  # quantised
-            or not x.dtype == dtype == base.weight.dtype
-            or base.weight.requires_grad
-            or (base.bias is not None and base.bias.requires_grad)
-            or "_hf_hook" in vars(base)  # accelerate moves its inputs or weights
-        ):
-            return super().forward(x, *args, **kwargs)
-        rows, down, up = x.flatten(0, -2), self.lora_A[name].weight, self.lora_B[name].weight
-        p = getattr(self.lora_dropout[name], "p", 0.0) if self.training else 0.0
-        if torch.is_grad_enabled() or p:
-            out = _AdaptedProduct.apply(rows, down, up, base, self.scaling[name], p)
-        else:
-            low = F.linear(rows, down.to(dtype))
-            out = _product(rows, base.weight, base.bias).addmm_(low, up.to(dtype).T, alpha=self.scaling[name])
-        return out if x.ndim == 2 else out.unflatten(0, x.shape[:-1])
 
 
 @cache
