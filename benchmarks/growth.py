@@ -55,7 +55,7 @@ def _builders(setting: Setting) -> Iterator[Row]:
     def from_chains(rows: list[Row], times: int) -> Callable[[], None]:
         command = from_table("arc_challenge", rows, "question", times)
         problems = get_task("arc_challenge").read(setting.scratch / "table.jsonl")
-        chain = {"thoughts": ["A reason.", "The answer is A."], "finished": True, "accepted": True}
+        chain = {"seed": 0, "thoughts": ["A reason.", "The answer is A."], "finished": True, "accepted": True}
         write_rows(
             chains := setting.scratch / "chains.jsonl", ({"problem": p.statement} | chain for p in problems)
         )

@@ -2,14 +2,15 @@
 
 import base64
 import hashlib
+import itertools
 import json
 import math
 import zlib
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 from string import Template
-from typing import Any
 
 from slotwise.atomic import replacing
 from slotwise.files import Row
@@ -23,7 +24,7 @@ _DETAILS = ("problem", "output", "answer", "failure", "error", "forward_tokens")
 _DETAILS_OF_SEARCH = ("pieces", "decisions", "candidates", "dropped")
 _LISTED_CHARACTERS = 240
 _CURVE_POINTS = 500
-_ORDER_BINS, _ENTROPY_BIN = 10, 0.2
+_ORDER_BIN, _ENTROPY_BIN = 0.1, 0.2
 
 
 def write_page(runs: Runs, path: Path) -> None:
@@ -71,11 +72,18 @@ def _measured(name: str, measured: Row) -> Row:
 
 
 def _evaluation(name: str, evaluation: Evaluation, problems: dict[tuple[str, str], int]) -> Row:
-    summary, rows = evaluation.summary, evaluation.rows
-    planned = [(row["planning"], row["correct"]) for row in rows if "planning" in row]
-    orders = [(own["left_to_right"], right) for own, right in planned if own["left_to_right"] is not None]
-    searches = ((own, row["correct"]) for row in rows for own in row.get("decisions", ()) if "visits" in own)
-    entropies = [(entropy(decision["visits"]), right) for decision, right in searches]
+    summary, rows, listed, chunks = evaluation.summary, evaluation.rows(), [], []
+    by_order: Counter[tuple[float, bool]] = Counter()
+    by_entropy: Counter[tuple[float, bool]] = Counter()
+    while chunk := list(itertools.islice(rows, _ROWS_PER_CHUNK)):
+        chunks.append(_packed(chunk))
+        for row in chunk:
+            problem = problems.setdefault((evaluation.task, row["problem"]), len(problems))
+            listed.append([problem, row.get("seed", 0), _status(row)])
+            if (share := row.get("planning", {}).get("left_to_right")) is not None:
+                by_order[round(share / _ORDER_BIN) * _ORDER_BIN, row["correct"]] += 1
+            for visits in filter(None, (decision.get("visits") for decision in row.get("decisions", ()))):
+                by_entropy[round(entropy(visits) / _ENTROPY_BIN) * _ENTROPY_BIN, row["correct"]] += 1
     return {
         "name": tables.labelled(name, summary),
         "task": evaluation.task,
@@ -84,17 +92,10 @@ def _evaluation(name: str, evaluation: Evaluation, problems: dict[tuple[str, str
         "seconds": summary["seconds"] / (summary["problems"] * summary["settings"].get("seeds", 1)),
         "remarks": list(tables.remarks(summary)),
         "settings": summary["settings"] | summary["versions"],
-        "byOrder": _binned((round(share * _ORDER_BINS) / _ORDER_BINS, right) for share, right in orders),
-        "byEntropy": _binned((round(bits / _ENTROPY_BIN) * _ENTROPY_BIN, right) for bits, right in entropies),
-        "rows": [
-            [
-                problems.setdefault((evaluation.task, row["problem"]), len(problems)),
-                row.get("seed", 0),
-                _status(row),
-            ]
-            for row in rows
-        ],
-        "chunks": [_packed(rows[at : at + _ROWS_PER_CHUNK]) for at in range(0, len(rows), _ROWS_PER_CHUNK)],
+        "byOrder": _bins(by_order),
+        "byEntropy": _bins(by_entropy),
+        "rows": listed,
+        "chunks": chunks,
     }
 
 
@@ -104,12 +105,12 @@ def _status(row: Row) -> str:
     return "right" if row["correct"] else "no answer" if row["answer"] is None else "wrong"
 
 
-def _binned(verdicts: Iterable[tuple[float, bool]]) -> list[tuple[float, int, int]]:
-    """Each bin, with how many fell in it and how many of those were right."""
-    bins: dict[float, list[bool]] = {}
-    for centre, right in verdicts:
-        bins.setdefault(centre, []).append(right)
-    return [(centre, len(own), sum(own)) for centre, own in sorted(bins.items())]
+def _bins(counts: Counter[tuple[float, bool]]) -> list[tuple[float, int, int]]:
+    """Each bin's centre, how many fell in it, and how many of those were right."""
+    centres = sorted({centre for centre, _ in counts})
+    return [
+        (centre, counts[centre, False] + counts[centre, True], counts[centre, True]) for centre in centres
+    ]
 
 
 def _curve(log: Sequence[Row], key: str) -> list[tuple[int, float]]:
@@ -118,9 +119,7 @@ def _curve(log: Sequence[Row], key: str) -> list[tuple[int, float]]:
 
 
 def _packed(rows: Sequence[Row]) -> str:
-    details: list[Any] = [
-        {key: row[key] for key in _DETAILS + _DETAILS_OF_SEARCH if key in row} for row in rows
-    ]
+    details = [{key: row[key] for key in _DETAILS + _DETAILS_OF_SEARCH if key in row} for row in rows]
     text = json.dumps(details, separators=(",", ":"))
     if "NaN" in text or "Infinity" in text:  # a browser's JSON has neither
         text = json.dumps(json.loads(text, parse_constant=lambda _: None))

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from slotwise.errors import InputError
-from slotwise.files import Row, read_json, read_rows
+from slotwise.files import Row, read_json, stream_rows
 from slotwise.inference.run_folder import CURVES, EVALUATIONS, SUMMARY_NAME, SWEEPS, read_summary, rows_path
 from slotwise.inference.statistics import sign_flip_test
 
@@ -25,16 +25,15 @@ class Evaluation:
     def task(self) -> str:
         return self.summary["settings"]["task"]
 
-    @cached_property
-    def rows(self) -> list[Row]:
-        """None if only the summary was kept."""
-        return read_rows(self.path) if self.path.exists() else []
+    def rows(self) -> Iterator[Row]:
+        """One at a time, as a long search's take gigabytes. There are none if only the summary was kept."""
+        return stream_rows(self.path) if self.path.exists() else iter(())
 
     @cached_property
     def verdicts(self) -> dict[str, list[bool]]:
         """Each problem's, by its id."""
         verdicts = defaultdict(list)
-        for row in self.rows:
+        for row in self.rows():
             verdicts[row["problem_id"]].append(row["correct"])
         return verdicts
 

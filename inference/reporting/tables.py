@@ -1,5 +1,6 @@
 """Results as tables of text."""
 
+import itertools
 import re
 import shlex
 import textwrap
@@ -172,7 +173,7 @@ def comparisons_table(comparisons: Sequence[Row]) -> str:
 def _solved_example(evaluations: Mapping[str, Evaluation]) -> str:
     """A problem that the best evaluation solved, and the command that solves it again."""
     name, best = max(evaluations.items(), key=lambda item: item[1].summary["accuracy"])
-    first_seed = best.rows[: best.summary["problems"]]
+    first_seed = itertools.islice(best.rows(), best.summary["problems"])
     if (row := next((row for row in first_seed if row["correct"]), None)) is None:
         return ""
     command = shlex.join(["slotwise", "solve", *best.summary["solve_flags"], row["problem"]])
