@@ -63,7 +63,7 @@ def peak_gib(family, rank, batch, **options):
 @pytest.mark.parametrize(
     ("family", "measured"), [("llada", [37.3, 17.3]), ("dream", [37.5, 16.6]), ("refusion", [43.3, 18.0])]
 )
-def test_estimate_is_near_the_peaks_of_the_full_size_benchmark(family, measured):
+def test_estimate_is_near_the_stock_modules_peaks_on_an_h200(family, measured):
     batch = BatchShape(rows=16, length=208, scored=16 * 24)
     estimates = [peak_gib(family, 16, batch, checkpointing=on) for on in (False, True)]
     assert estimates == pytest.approx(measured, rel=0.03)
