@@ -49,15 +49,12 @@ def _can_compile() -> bool:
 
 def _one_kernel(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Compile a function of [tokens, ...] for large passes on a GPU, where memory traffic is its cost."""
-    compiled = cache(lambda: torch.compile(function))
+    compiled = cache(lambda: torch.compile(function, dynamic=True))
 
     @wraps(function)
-    def either(*inputs: Tensor) -> Tensor:
-        if not (inputs[0].is_cuda and len(inputs[0]) >= _LEAST_COMPILED and _can_compile()):
-            return function(*inputs)
-        for tensor in inputs:  # the other sizes stay constants, which makes indexing cheap
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled()(*inputs)
+    def either(x: Tensor, *others: Any) -> Tensor:
+        large = x.is_cuda and len(x) >= _LEAST_COMPILED and _can_compile()
+        return (compiled() if large else function)(x, *others)
 
     return either
 
@@ -68,9 +65,12 @@ def _gated(gate: Tensor, up: Tensor) -> Tensor:
 
 
 @_one_kernel
-def _rotated(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-    """RoPE on [tokens, heads, 2, head_dim / 2]. The sines of the first half are negated."""
-    return torch.addcmul(x * cos, x.flip(2), signed_sin).to(x.dtype)
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE on [tokens, heads, head_dim]. The angles of the two halves are the same."""
+    (first, second), half = x.chunk(2, -1), x.shape[-1] // 2
+    cos, sin = cos[..., :half], sin[..., :half]
+    halves = torch.addcmul(first * cos, second, sin, value=-1), torch.addcmul(second * cos, first, sin)
+    return torch.cat(halves, -1).to(x.dtype)
 
 
 class _Norm(nn.Module):
@@ -99,18 +99,15 @@ class _Attention(nn.Module):
         if "shared_cache" not in given:  # not our forward: transformers' own cache may be in use
             return super().forward(hidden_states, **given)
         shape, rows = hidden_states.shape[:2], hidden_states.flatten(0, 1)
-        cos, sin = (part.reshape(len(rows), 1, 2, -1) for part in given["position_embeddings"])
-        sin = torch.cat([-sin[:, :, :1], sin[:, :, 1:]], 2)
+        cos, sin = (part.reshape(len(rows), 1, -1) for part in given["position_embeddings"])
         query, key, value = (
             project(rows).view(len(rows), -1, self.head_dim)
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         if hasattr(self, "q_norm"):
             query, key = self.q_norm(query), self.k_norm(key)
-        query, key = (_rotated(part.unflatten(2, (2, -1)), cos, sin) for part in (query, key))
-        query, key, value = (
-            part.view(*shape, -1, self.head_dim).transpose(1, 2) for part in (query, key, value)
-        )
+        heads = _rotated(query, cos, sin), _rotated(key, cos, sin), value
+        query, key, value = (part.unflatten(0, shape).transpose(1, 2) for part in heads)
         options = {"scaling": self.scaling, "dropout": self.attention_dropout if self.training else 0.0}
         output, _ = attend(self, query, key, value, given["attention_mask"], given["shared_cache"], **options)
         return self.o_proj(output.flatten(2)), None

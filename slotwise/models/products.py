@@ -27,13 +27,6 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, with no gradient."""
     if _suits_onednn(x, weight):  # on AMD's processors it is up to twice as fast as the default, MKL
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    if x.is_cuda and (odd := len(weight) % 8) and bias is None and x.dtype == weight.dtype:
-        # cuBLAS's fast kernels need a multiple of 8, which ReFusion's vocabulary is not.
-        rows, even = x.reshape(-1, x.shape[-1]), len(weight) - odd
-        out = rows.new_empty(len(rows), even + 8)[:, : len(weight)]
-        torch.mm(rows, weight[:even].T, out=out[:, :even])
-        out[:, even:] = rows @ weight[even:].T
-        return out.view(*x.shape[:-1], len(weight))
     return F.linear(x, weight, bias)
 
 
@@ -106,10 +99,10 @@ class FastAdapted(lora.Linear):
         ):
             return super().forward(x, *args, **kwargs)
         rows, down, up = x.flatten(0, -2), self.lora_A[name].weight, self.lora_B[name].weight
-        p = getattr(self.lora_dropout[name], "p", 0.0) if self.training else 0.0
-        if torch.is_grad_enabled() or p:
+        if x.is_cpu and torch.is_grad_enabled():  # on a GPU, only the other branch has been tested
+            p = getattr(self.lora_dropout[name], "p", 0.0) if self.training else 0.0
             out = _AdaptedProduct.apply(rows, down, up, base, self.scaling[name], p)
         else:
-            low = F.linear(rows, down.to(dtype))
-            out = _product(rows, base.weight, base.bias).addmm_(low, up.to(dtype).T, alpha=self.scaling[name])
+            low = F.linear(self.lora_dropout[name](rows), down.to(dtype))
+            out = base(rows).addmm_(low, up.to(dtype).T, alpha=self.scaling[name])
         return out if x.ndim == 2 else out.unflatten(0, x.shape[:-1])
