@@ -86,6 +86,8 @@ def test_the_page_has_every_part(page, run):
     assert "random against mcts" in page.texts("#results details td")
     assert "not measured here" in page.find("#published").text
     assert (len(page.texts(".heat td")), len(page.texts("#training circle"))) == (6, 3)
+    entropies = page.driver.execute_script("return data.evaluations[0].byEntropy")
+    assert sum(count for _, count, _ in entropies) == read_evaluations(run)["mcts"]["planning"]["searched"]
     assert page.driver.execute_script("return performance.getEntriesByType('resource')") == []
 
 

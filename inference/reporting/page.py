@@ -73,17 +73,17 @@ def _measured(name: str, measured: Row) -> Row:
 
 def _evaluation(name: str, evaluation: Evaluation, problems: dict[tuple[str, str], int]) -> Row:
     summary, rows, listed, chunks = evaluation.summary, evaluation.rows(), [], []
-    by_order: Counter[tuple[float, bool]] = Counter()
-    by_entropy: Counter[tuple[float, bool]] = Counter()
+    by_order: Counter[tuple[int, bool]] = Counter()
+    by_entropy: Counter[tuple[int, bool]] = Counter()
     while chunk := list(itertools.islice(rows, _ROWS_PER_CHUNK)):
         chunks.append(_packed(chunk))
         for row in chunk:
             problem = problems.setdefault((evaluation.task, row["problem"]), len(problems))
             listed.append([problem, row.get("seed", 0), _status(row)])
             if (share := row.get("planning", {}).get("left_to_right")) is not None:
-                by_order[round(share / _ORDER_BIN) * _ORDER_BIN, row["correct"]] += 1
+                by_order[round(share / _ORDER_BIN), row["correct"]] += 1
             for visits in filter(None, (decision.get("visits") for decision in row.get("decisions", ()))):
-                by_entropy[round(entropy(visits) / _ENTROPY_BIN) * _ENTROPY_BIN, row["correct"]] += 1
+                by_entropy[round(entropy(visits) / _ENTROPY_BIN), row["correct"]] += 1
     return {
         "name": tables.labelled(name, summary),
         "task": evaluation.task,
@@ -92,8 +92,8 @@ def _evaluation(name: str, evaluation: Evaluation, problems: dict[tuple[str, str
         "seconds": summary["seconds"] / (summary["problems"] * summary["settings"].get("seeds", 1)),
         "remarks": list(tables.remarks(summary)),
         "settings": summary["settings"] | summary["versions"],
-        "byOrder": _bins(by_order),
-        "byEntropy": _bins(by_entropy),
+        "byOrder": [own for own in _bins(by_order, _ORDER_BIN) if own[1]],
+        "byEntropy": _bins(by_entropy, _ENTROPY_BIN),
         "rows": listed,
         "chunks": chunks,
     }
@@ -105,12 +105,10 @@ def _status(row: Row) -> str:
     return "right" if row["correct"] else "no answer" if row["answer"] is None else "wrong"
 
 
-def _bins(counts: Counter[tuple[float, bool]]) -> list[tuple[float, int, int]]:
-    """Each bin's centre, how many fell in it, and how many of those were right."""
-    centres = sorted({centre for centre, _ in counts})
-    return [
-        (centre, counts[centre, False] + counts[centre, True], counts[centre, True]) for centre in centres
-    ]
+def _bins(counts: Counter[tuple[int, bool]], width: float) -> list[tuple[float, int, int]]:
+    """From 0 on: each bin's centre, how many fell in it, and how many of those were right."""
+    indices = range(1 + max((index for index, _ in counts), default=-1))
+    return [(at * width, counts[at, False] + counts[at, True], counts[at, True]) for at in indices]
 
 
 def _curve(log: Sequence[Row], key: str) -> list[tuple[int, float]]:
