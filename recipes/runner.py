@@ -49,7 +49,8 @@ def _launcher(stage: Stage, processes: int | None) -> list[str]:
 def _start(stage: Stage, launcher: list[str], flags: list[str]) -> None:
     if not stage.accelerate:
         _call(stage, "main", flags)
-        gc.collect()  # a trainer's reference cycles would keep its weights on the GPU
+        if stage.command == "sft":  # a trainer's reference cycles would keep its weights on the GPU
+            gc.collect()
     elif status := subprocess.call(
         [sys.executable, "-m", "accelerate.commands.launch", *launcher[2:], stage.command, *flags]
     ):

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 import slotwise
 from slotwise.cli import dispatch
 from slotwise.inference.queries import Prediction
+from slotwise.inference.run_folder import read_summary
 from slotwise.models.families import FAMILIES
 from slotwise.settings import as_flags
 
@@ -35,7 +36,7 @@ def read_jsonl(path):
 
 
 def read_evaluations(folder):
-    return json.loads((folder / "summary.json").read_text())["evaluations"]
+    return read_summary(folder)["evaluations"]
 
 
 def write_jsonl(path, rows):

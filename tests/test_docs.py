@@ -85,7 +85,7 @@ def commands(script):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if re.search("```(bash|python)\n", page.read_text())],
+    [page for page in PAGES if re.search("```python\n|\n(slotwise|accelerate) \\w+ -", page.read_text())],
     ids=lambda page: page.stem,
 )
 def test_commands_and_python_run(page, workspace, checkpoints, tmp_path, monkeypatch):

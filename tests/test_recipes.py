@@ -59,6 +59,8 @@ def miniature(name, checkpoints, url, folder):
     for stage in read_recipe(name).stages:
         own, small = stage.settings, dict(SHRINK[stage.command])
         small |= {key: url for key in ("evaluator_url", "server_url") if key in own}
+        if task == "sudoku" and stage.command == "eval":  # each would generate its 500 puzzles
+            small["data"] = str(write_jsonl(folder / "puzzle.jsonl", [ROWS[task]]))
         small |= {"simulations": 4} if "simulations" in own else {}
         if stage.command != "sample" and "$" not in (model := own.get("model_name_or_path", "$")):
             small["model_name_or_path"] = str(checkpoints[FAMILY_OF.get(model, "autoregressive")])

@@ -3,6 +3,7 @@
 In a run whose folder is called `killed`, the last process dies once, while it saves the checkpoint of step 4.
 """
 
+import gc
 import json
 import os
 import signal
@@ -51,6 +52,7 @@ if __name__ == "__main__":
     torch.nn.modules.module.register_module_parameter_registration_hook(count_weights)
     torch.nn.modules.module.register_module_forward_pre_hook(count_passes)
     for name, words in json.loads(Path(sys.argv[1]).read_text()).items():
+        gc.collect()  # an earlier trainer would keep the process group's threads alive until exit
         dispatch(words)
         seen = {"most_weights_held": max(held, default=0), "passes": passes}
         Path(sys.argv[1]).with_name(f"{name}.{rank}.json").write_text(json.dumps(seen))

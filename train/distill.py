@@ -96,6 +96,7 @@ def _distil(settings: DistillSettings, loading: LoadSettings, processes: Partial
         )
     features = gather_object([by_index[index] for index in range(len(own))])
     is_main = processes.is_main_process
+    processes.wait_for_everyone()  # a thread that still holds the gathered tensors would abort the exit
     processes.destroy_process_group()  # or the others would time out waiting for a long fit
     if is_main:
         examples = list(map(_example, features, training + validation))
