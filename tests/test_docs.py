@@ -83,11 +83,14 @@ def commands(script):
             yield words[1 : words.index(">") if ">" in words else None]
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if re.search("```python\n|\n(slotwise|accelerate) \\w+ -", page.read_text())],
-    ids=lambda page: page.stem,
-)
+def has_code(page):
+    blocks = [(language, text) for language, file, text in BLOCK.findall(page.read_text()) if not file]
+    return any(
+        language == "python" or (language == "bash" and any(commands(text))) for language, text in blocks
+    )
+
+
+@pytest.mark.parametrize("page", list(filter(has_code, PAGES)), ids=lambda page: page.stem)
 def test_commands_and_python_run(page, workspace, checkpoints, tmp_path, monkeypatch):
     blocks = BLOCK.findall(page.read_text())
     monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "here"))
