@@ -189,3 +189,12 @@ def test_two_runs_cannot_share_an_output(checkpoints, tmp_path, monkeypatch, loc
     monkeypatch.chdir(tmp_path)
     with FileLock(lock), pytest.raises(InputError, match=r"another (process|run) is"):
         cli(*words.replace("MODEL", str(checkpoints["llada"])).split())
+
+
+def test_an_adapters_config_arrives_after_its_weights_and_card(sft, checkpoints, tmp_path, monkeypatch):
+    arrivals, replace = [], Path.replace
+    monkeypatch.setattr(Path, "replace", lambda path, new: arrivals.append(Path(new)) or replace(path, new))
+    folder = sft(checkpoints["llada"], save_strategy="no")
+    names = [path.name for path in arrivals if path.parent == folder]
+    assert names[-1] == "adapter_config.json"
+    assert {"adapter_model.safetensors", "slotwise.json"} < set(names)
