@@ -18,7 +18,7 @@ from slotwise.models.partitioned import gathered, partitioned
 from slotwise.models.renderer import Renderer
 
 _SIGNATURE = 8
-_BASE_TOKENS = range(11, 18)  # punctuation and digits in the published vocabularies, so any tuning moves them
+_BASE_TOKENS = range(11, 18)  # punctuation and digits in the published vocabularies, which most text trains
 
 
 @dataclass(eq=False, repr=False)
